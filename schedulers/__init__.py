@@ -1,0 +1,8 @@
+"""Cut a GEMM into units and deal them to workers. NumPy only."""
+
+from .policies import POLICIES
+from .schedules import Policy, Schedule, schedule
+from .space import IterationSpace
+from .table import Row, Table, encode
+
+__all__ = ["POLICIES", "IterationSpace", "Policy", "Row", "Schedule", "Table", "encode", "schedule"]

@@ -1,0 +1,143 @@
+"""A schedule: checked units, and the figures that follow from them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from . import policies
+from .coverage import FIELDS, checked_columns
+from .space import (
+    MAX_DIMENSION,
+    MAX_UNITS,
+    MAX_WORKERS,
+    Ints,
+    IterationSpace,
+    Tile,
+    checked_tile,
+    whole_number,
+)
+from .summation import ranks_and_parents
+
+Policy = str | Callable[[IterationSpace, int], ArrayLike]
+
+UNIT = np.dtype(
+    [(name, np.int32) for name in (*FIELDS, "problem", "row_end", "depth_end", "rank", "parent")]
+)
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class Schedule:
+    """Who runs which steps, and in what order a tile's partials are summed. Immutable.
+
+    `units` is sorted by worker, each worker's in running order. A policy gives the first five
+    fields, as tile and step indices. The rest are derived: `problem` (0 for a single GEMM),
+    `row_end` and `depth_end` (where the unit's rows and K range end, in elements), and `rank` and
+    `parent` (its place in the order of summation).
+    """
+
+    space: IterationSpace
+    workers: int
+    policy: str
+    units: NDArray[Any]
+
+    def __init__(self, space: IterationSpace, workers: int, policy: str, units: ArrayLike) -> None:
+        columns = checked_columns(units, space, workers)
+        # 16-bit keys get NumPy's radix sort.
+        columns = columns.take(np.argsort(columns[0].astype(np.uint16), kind="stable"), axis=1)
+        _, tile_m, tile_n, _, k_end = columns
+        derived = (
+            np.zeros_like(tile_m),
+            np.minimum((tile_m + 1) * space.tile[0], space.m),
+            np.minimum(k_end * space.tile[2], space.k),
+            *ranks_and_parents(tile_m * space.tiles_n + tile_n, space.tile),
+        )
+        rows = np.ascontiguousarray(np.array([*columns, *derived], np.int32).T)
+        rows.flags.writeable = False
+        vars(self).update(space=space, workers=workers, policy=policy, units=rows.view(UNIT)[:, 0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies are checked and derived afresh, and are read-only like the original."""
+        return Schedule, (self.space, self.workers, self.policy, self.units)
+
+    def __repr__(self) -> str:
+        space = self.space
+        return (
+            f"<Schedule {self.policy}: {space.m}x{space.n}x{space.k}, tile {space.tile}, "
+            f"{len(self.units):,} units on {self.workers} workers, {self.efficiency:.1%} efficient>"
+        )
+
+    @property
+    def tile(self) -> Tile:
+        return self.space.tile
+
+    @property
+    def steps_per_worker(self) -> Ints:
+        steps = self.units["k_end"] - self.units["k_begin"]
+        return np.bincount(self.units["worker"], steps, self.workers).astype(np.int64)
+
+    @property
+    def efficiency(self) -> float:
+        """All steps / (workers x the busiest worker's steps); 1 when there is nothing to do."""
+        busiest = int(self.steps_per_worker.max())
+        return self.space.steps / (self.workers * busiest) if busiest else 1.0
+
+    @property
+    def workers_per_tile(self) -> Ints:
+        """How many different workers share each tile, as a (tiles_m, tiles_n) array."""
+        space, units = self.space, self.units
+        tiles = units["tile_m"].astype(np.int64) * space.tiles_n + units["tile_n"]
+        pairs = np.sort(tiles * self.workers + units["worker"])
+        distinct = pairs[np.diff(pairs, prepend=-1) > 0]
+        counts = np.bincount(distinct // self.workers, minlength=space.tiles)
+        return counts.reshape(space.tiles_m, space.tiles_n)
+
+    @property
+    def max_workers_per_tile(self) -> int:
+        return int(self.workers_per_tile.max(initial=0))
+
+
+def check_policy(policy: object, splits: object, names: tuple[str, ...]) -> int | None:
+    """`splits`, once `policy` is known to be one of `names` or a function, and to go with it."""
+    if not callable(policy) and policy not in names:
+        error = ValueError if isinstance(policy, str) else TypeError
+        raise error(f"unknown policy {policy!r}; give a function or one of {', '.join(names)}")
+    if splits is None:
+        return None
+    if policy not in policies.TAKE_SPLITS:
+        raise ValueError(f"splits goes with {' or '.join(policies.TAKE_SPLITS)}, not {policy!r}")
+    return whole_number("splits", splits, 1, MAX_UNITS)
+
+
+def schedule(
+    m: int,
+    n: int,
+    k: int,
+    tile: Tile = (128, 128, 64),
+    workers: int = 132,
+    policy: Policy = "stream_k",
+    splits: int | None = None,
+) -> Schedule:
+    """Cut an M x N x K product into units and deal them to `workers`.
+
+    `policy` is a name in `POLICIES`, or a function of the `IterationSpace` and the worker count
+    that returns rows of (worker, tile_m, tile_n, k_begin, k_end). `splits` is the number of parts
+    for `split_k`, or for the partial wave of `hybrid_one_tile`; a part is at least one step.
+    """
+    m, n, k = (whole_number(*pair, 0, MAX_DIMENSION) for pair in (("m", m), ("n", n), ("k", k)))
+    space = IterationSpace(m, n, k, checked_tile(tile))
+    workers = whole_number("workers", workers, 1, MAX_WORKERS)
+    splits = check_policy(policy, splits, tuple(policies.POLICIES))
+    if space.tiles > MAX_UNITS:
+        raise ValueError(f"{space.tiles:,} tiles are past the limit of {MAX_UNITS:,} units")
+    name = policy if isinstance(policy, str) else getattr(policy, "__name__", type(policy).__name__)
+    units: ArrayLike
+    if not space.steps:
+        units = []
+    elif isinstance(policy, str):
+        units = policies.deal(space, workers, policy, splits).units(space, workers)
+    else:
+        units = policy(space, workers)
+    return Schedule(space, workers, name, units)

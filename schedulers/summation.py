@@ -1,0 +1,43 @@
+"""The order in which a tile's partials are summed.
+
+A tile's units are ranked by worker number, highest first, and a worker's own units last to first.
+They form a heap: unit `rank` adds the partials of ranks `rank * fan_in + 1` onwards to its own, in
+rank order, and passes the sum up. Rank 0 finishes the tile.
+
+So a unit waits only for lower-numbered workers, or for what its own worker has already run. Worker
+0 waits for nobody, and by induction every worker ends. No policy can deadlock, even when workers
+start one at a time.
+"""
+
+import math
+
+import numpy as np
+
+from .space import Ints, Tile
+
+
+def fan_in(tile: Tile) -> int:
+    """The most partials one unit gathers. A level costs a round trip; a partial costs its bytes."""
+    return min(max(round(math.sqrt(2**19 / (tile[0] * tile[1]))), 4), 32)
+
+
+def levels(units: int, tile: Tile) -> int:
+    """The round trips that lie between the deepest of a tile's `units` and its finisher."""
+    rank, count, width = units - 1, 0, fan_in(tile)
+    while rank > 0:
+        rank, count = (rank - 1) // width, count + 1
+    return count
+
+
+def ranks_and_parents(tiles: Ints, tile: Tile) -> tuple[Ints, Ints]:
+    """Each unit's rank, and the index of the unit that gathers it (-1 for a finisher).
+
+    `tiles` numbers the units' tiles, with the units sorted by worker and then in running order.
+    """
+    order = np.argsort(tiles, kind="stable")
+    finisher = np.cumsum(np.bincount(tiles))[tiles] - 1
+    place = np.empty_like(order)
+    place[order] = np.arange(len(order))
+    rank = finisher - place
+    parent = order[finisher - np.maximum(rank - 1, 0) // fan_in(tile)]
+    return rank, np.where(rank > 0, parent, -1)

@@ -1,0 +1,99 @@
+"""A schedule as the table of integers that a kernel runs."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .schedules import Schedule
+from .space import Ints
+
+REDUCTIONS = ("fixup", "atomic")
+
+
+class Row(NamedTuple):
+    """The columns of the table: arrays on the host, and one unit's scalars in a kernel.
+
+    Worker w starts at row w and follows `next_row` until it meets a row of zeros.
+    """
+
+    row_begin: Any  # the tile's corner, and the unit's range of K, in elements
+    column_begin: Any
+    depth_begin: Any
+    depth_end: Any
+    row_end: Any
+    problem: Any
+    gathers: Any  # how many partials the unit waits for and adds to its own
+    first_slot: Any  # where they lie, and the number of the counter that counts them
+    slot: Any  # where the unit's own sum goes; -1 if it finishes the tile
+    counter: Any  # the counter it then raises
+    opens: Any  # atomic reduction: 1 if the unit zeroes the slot for the others
+    next_row: Any  # last, so that a reader of the first and this one caches the whole row
+
+
+class Table(NamedTuple):
+    rows: NDArray[np.int32]
+    workers: int  # the workers to launch: idle ones at the end are left out
+    slots: int  # the tiles of FP32 scratch that the partials need, and the counters
+
+
+def encode(schedule: Schedule, reduction: str) -> Table:
+    """The table that runs `schedule` with a `"fixup"` or `"atomic"` reduction."""
+    check_reduction(reduction)
+    units, (tile_m, tile_n, tile_k) = schedule.units, schedule.tile
+    worker = units["worker"]
+    workers = int(worker.max(initial=-1)) + 1
+    later = np.diff(worker, prepend=-1) == 0
+    place = np.where(later, workers - 1 + np.cumsum(later), worker)
+    stop = workers + int(later.sum())
+    next_row = np.full_like(place, stop)
+    next_row[:-1][later[1:]] = place[later]
+
+    tiles = units["tile_m"].astype(np.int64) * schedule.space.tiles_n + units["tile_n"]
+    link = _fixup_links if reduction == "fixup" else _atomic_links
+    gathers, first_slot, slot, counter, opens = link(units, tiles)
+    columns = Row(
+        units["tile_m"] * tile_m,
+        units["tile_n"] * tile_n,
+        units["k_begin"] * tile_k,
+        units["depth_end"],
+        units["row_end"],
+        units["problem"],
+        gathers,
+        first_slot,
+        slot,
+        counter,
+        opens,
+        next_row,
+    )
+    rows = np.zeros((stop + 1, len(columns)), np.int32)
+    rows[place] = np.array(columns, np.int32).T
+    return Table(rows, workers, int(slot.max(initial=-1)) + 1)
+
+
+def check_reduction(reduction: object) -> None:
+    if reduction not in REDUCTIONS:
+        raise ValueError(f"unknown reduction {reduction!r}; choose {' or '.join(REDUCTIONS)}")
+
+
+def _fixup_links(units: NDArray[Any], tiles: Ints) -> tuple[Ints, ...]:
+    """A slot for each partial, in rank order, so that those a unit gathers lie side by side."""
+    rank, parent = units["rank"], units["parent"]
+    partials = np.bincount(tiles) - 1
+    slot = np.where(rank > 0, (np.cumsum(partials) - partials)[tiles] + rank - 1, -1)
+    gatherers, slots = parent[rank > 0], slot[rank > 0]
+    gathers = np.bincount(gatherers, minlength=len(units))
+    first_slot = np.where(gathers > 0, len(slots), 0)
+    np.minimum.at(first_slot, gatherers, slots)
+    counter = np.where(rank > 0, first_slot[parent], 0)
+    return gathers, first_slot, slot, counter, np.zeros_like(slot)
+
+
+def _atomic_links(units: NDArray[Any], tiles: Ints) -> tuple[Ints, ...]:
+    """One slot for each cut tile. The unit that waits for nobody opens it."""
+    rank = units["rank"]
+    partials = np.bincount(tiles) - 1
+    shared = np.maximum(np.cumsum(partials > 0) - 1, 0)[tiles]
+    gathers = np.where(rank == 0, partials[tiles], 0)
+    opens = (rank > 0) & (rank == partials[tiles])
+    return gathers, shared, np.where(rank > 0, shared, -1), shared, opens

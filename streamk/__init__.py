@@ -1,0 +1,26 @@
+"""Scheduled GEMM for PyTorch: Stream-K, data-parallel and hybrid work units on Triton kernels."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from . import schedulers, testing
+    from .calls import matmul, plan
+    from .plans import Plan
+
+__all__ = ["Plan", "matmul", "plan", "schedulers", "testing"]
+
+# Names load on first use, so that scheduling does not import torch.
+_HOMES = {"matmul": "calls", "plan": "calls", "Plan": "plans"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f".{_HOMES.get(name, name)}", __name__)
+    globals()[name] = getattr(module, name) if name in _HOMES else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__
