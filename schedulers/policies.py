@@ -4,12 +4,13 @@ They differ only in how many tiles they stream and into how many shares, so each
 a few integers from which `Deal.units` makes the units, and which the planner can price without them.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from .space import MAX_UNITS, Ints, IterationSpace
+from .space import MAX_UNITS, Ints, IterationSpace, ceil_div
 
 # Past this a gang saves no more traffic, and leaves more workers over.
 _LARGEST_GANG = 16
@@ -18,13 +19,27 @@ _LARGEST_GANG = 16
 class Deal(NamedTuple):
     """The steps of the first `streamed` tiles, laid in a line and cut into `shares` even shares.
 
-    The other tiles follow whole, wave after wave. With `gang` > 1 the line holds groups of that
-    many tiles, and each share goes to as many workers.
+    With `gang` > 1 the line holds groups of that many tiles, and each share goes to as many
+    workers. The other tiles are dealt whole, wave after wave. They run first, while the workers
+    are still in step along K and so meet each other's panels in L2.
     """
 
     streamed: int
     shares: int
     gang: int = 1
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(self.streamed, self.gang)
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether every streamed tile is cut alike, which keeps all their workers in step."""
+        return not self.streamed or self.shares % self.groups == 0
+
+    @property
+    def most_partials(self) -> int:
+        return (self.shares - (self.groups if self.is_aligned else 1)) * self.gang
 
     def lanes(self, workers: int) -> int:
         """The shares that run at once. A tile's parts stay in one wave, so none waits a wave."""
@@ -33,13 +48,9 @@ class Deal(NamedTuple):
         parts = self.shares // self.streamed
         return workers // parts * parts or workers
 
-    def is_aligned(self) -> bool:
-        """Whether every streamed tile is cut alike, so that its neighbours' workers keep in step."""
-        return not self.streamed or self.shares * self.gang % self.streamed == 0
-
-    def most_partials(self) -> int:
-        """An upper bound on the partials, which is exact for an aligned deal."""
-        return self.shares * self.gang - (self.streamed if self.is_aligned() else self.gang)
+    def band(self, space: IterationSpace, workers: int) -> int:
+        """The band of the tile order: whole gangs, so that a gang's tiles share a panel."""
+        return max(1, round(space.band(workers) / self.gang)) * self.gang
 
     def units(self, space: IterationSpace, workers: int) -> Ints:
         """Rows of (worker, tile_m, tile_n, k_begin, k_end), each worker's in running order."""
@@ -50,13 +61,13 @@ class Deal(NamedTuple):
         columns = [whole % workers, whole + self.streamed, np.zeros_like(whole), ends]
         if self.streamed:
             streamed = self._streamed_units(space.steps_per_tile, workers)
-            columns = [np.concatenate(pair) for pair in zip(streamed, columns, strict=True)]
+            columns = [np.concatenate(pair) for pair in zip(columns, streamed, strict=True)]
         worker, tile, k_begin, k_end = columns
-        tile_m, tile_n = space.tile_order(self.gang if self.gang > 1 else space.band(workers))
+        tile_m, tile_n = space.tile_order(self.band(space, workers))
         return np.stack([worker, tile_m[tile], tile_n[tile], k_begin, k_end]).T
 
     def _streamed_units(self, depth: int, workers: int) -> list[Ints]:
-        each, extra = divmod(self.streamed // self.gang * depth, self.shares)
+        each, extra = divmod(self.groups * depth, self.shares)
         index = np.arange(self.shares + 1)
         cuts = index * each + index * extra // self.shares
         last = (cuts[1:] - 1) // depth
@@ -70,11 +81,18 @@ class Deal(NamedTuple):
         member = np.arange(self.gang)
         worker = (share % self.lanes(workers))[:, None] * self.gang + member
         tile = group[:, None] * self.gang + member
-        return [worker.ravel(), tile.ravel(), k_begin.repeat(self.gang), k_end.repeat(self.gang)]
+        columns = np.broadcast_arrays(worker, tile, k_begin[:, None], k_end[:, None])
+        return [column[tile < self.streamed] for column in columns]
 
 
 def _stream(space: IterationSpace, tiles: int, shares: int, gang: int = 1) -> Deal:
-    return Deal(tiles, min(shares, tiles // gang * space.steps_per_tile), gang)
+    return Deal(tiles, min(shares, ceil_div(tiles, gang) * space.steps_per_tile), gang)
+
+
+def _last_two_waves(space: IterationSpace, workers: int) -> int:
+    """The tiles of the partial wave and of one full wave; none if the waves are all full."""
+    ragged = space.tiles % workers
+    return ragged and min(space.tiles, ragged + workers)
 
 
 def data_parallel(space: IterationSpace, workers: int) -> Deal:
@@ -91,8 +109,7 @@ def stream_k(space: IterationSpace, workers: int) -> Deal:
 
 
 def hybrid(space: IterationSpace, workers: int) -> Deal:
-    ragged = space.tiles % workers
-    return _stream(space, ragged and min(space.tiles, ragged + workers), workers)
+    return _stream(space, _last_two_waves(space, workers), workers)
 
 
 def hybrid_one_tile(space: IterationSpace, workers: int, splits: int | None = None) -> Deal:
@@ -101,11 +118,16 @@ def hybrid_one_tile(space: IterationSpace, workers: int, splits: int | None = No
 
 
 def gang(space: IterationSpace, workers: int) -> Deal:
-    across = space.tiles_across
-    sizes = [size for size in range(2, min(_LARGEST_GANG, workers) + 1) if across % size == 0]
-    # The largest gang that leaves under 5% of the workers over; failing that, the fewest over.
-    size = min(sizes, key=lambda size: (max(workers % size, workers // 20), -size), default=1)
-    return _stream(space, space.tiles, workers // size, size)
+    size = _gang_size(space.tiles_across, workers)
+    return _stream(space, _last_two_waves(space, workers), workers // size, size)
+
+
+@functools.lru_cache(maxsize=1024)
+def _gang_size(across: int, workers: int) -> int:
+    """Weighs the workers left over against the traffic that a larger gang saves."""
+    sizes = range(2, min(_LARGEST_GANG, workers, across) + 1)
+    even = [size for size in sizes if across > _LARGEST_GANG or across % size == 0]
+    return min(even, key=lambda size: workers % size / workers + 0.3 / size, default=1)
 
 
 POLICIES: dict[str, Callable[..., Deal]] = {

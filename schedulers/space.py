@@ -78,7 +78,7 @@ class IterationSpace:
 
     def band(self, workers: int) -> int:
         """The band, in tiles, that makes a wave cover a square of the output and so load least."""
-        axis, across = self.short_axis, max(self.tiles_across, 1)
+        axis, across = self.short_axis, self.tiles_across
         square = math.sqrt(workers * self.tile[1 - axis] / self.tile[axis])
         return ceil_div(across, max(1, round(across / square)))
 
@@ -88,7 +88,7 @@ class IterationSpace:
         The shorter side is cut into bands of `band` tiles. The order sweeps each band along the
         longer side, turning round at its end, where the panels it last used are still in L2.
         """
-        length = self.tiles // max(self.tiles_across, 1)
+        length = self.tiles // self.tiles_across
         number, place = np.divmod(np.arange(self.tiles), band * length)
         along, across = np.divmod(place, np.minimum(band, self.tiles_across - number * band))
         across += number * band

@@ -111,7 +111,7 @@ def test_no_policy_can_deadlock(case, reduction):
 def test_a_deal_bounds_its_partials(case):
     s = schedule(*case)
     deal = policies.deal(s.space, s.workers, *case[5:])
-    assert encode(s, "fixup").slots <= deal.most_partials()
+    assert encode(s, "fixup").slots <= deal.most_partials
 
 
 @given(cases(), st.sampled_from(["stream_k", "hybrid", "hybrid_one_tile"]))
@@ -134,7 +134,7 @@ def test_split_k_cuts_every_tile_alike():
 
 
 def test_a_gang_shares_a_panel_and_keeps_in_step():
-    s = schedule(4 * 64, 11 * 128, 3200, TILE, 20, "gang")
+    s = schedule(4 * 64, 9 * 128, 3200, TILE, 20, "gang")
     runs = [s.units[s.units["worker"] == worker] for worker in range(20)]
     for worker, run in enumerate(runs):
         fields = ["tile_n", "k_begin", "k_end"]

@@ -1,0 +1,1 @@
+"""`streamk bench`: the public call against stock PyTorch, on classes of shapes drawn from a seed."""

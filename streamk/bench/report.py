@@ -1,0 +1,63 @@
+"""A benchmark's results, as JSON and as a table."""
+
+import statistics
+from typing import Any
+
+import torch
+from rich.table import Table
+
+from .duel import Result
+
+FORMAT = 1
+
+
+def to_json(results: dict[str, list[Result]], seed: int, device: torch.device) -> dict[str, Any]:
+    versions = {"torch": torch.__version__}
+    if device.type == "cuda":
+        import triton
+
+        versions["triton"] = triton.__version__
+    return {
+        "format": FORMAT,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "versions": versions,
+        "seed": seed,
+        "classes": {
+            name: {"speedup": _mean(members), "shapes": [_shape(each) for each in members]}
+            for name, members in results.items()
+        },
+    }
+
+
+def to_table(results: dict[str, list[Result]]) -> Table:
+    table = Table("class", "peer", box=None, caption="speed-up: the peer's time over ours")
+    for heading in ("shapes", "speed-up", "worst", "at MxNxK"):
+        table.add_column(heading, justify="right")
+    for name, members in results.items():
+        worst = min(members, key=lambda result: result.speedup)
+        problem = worst.plan.problem
+        figures = str(len(members)), f"{_mean(members):.2f}", f"{worst.speedup:.2f}"
+        table.add_row(name, worst.peer, *figures, f"{problem.m}x{problem.n}x{problem.k}")
+    return table
+
+
+def _mean(results: list[Result]) -> float:
+    return statistics.geometric_mean(result.speedup for result in results)
+
+
+def _shape(result: Result) -> dict[str, Any]:
+    problem = result.plan.problem
+    return {
+        "m": problem.m,
+        "n": problem.n,
+        "k": problem.k,
+        "dtype": problem.a.dtype.name,
+        "layout": "".join("CR"[matrix.inner_axis] for matrix in (problem.a, problem.b)),
+        "tile": result.plan.tile,
+        "policy": result.plan.policy,
+        "peer": result.peer,
+        "ours_us": result.ours_us,
+        "peer_us": result.peer_us,
+        "h100_limit_us": result.h100_limit_us,
+        "speedup": result.speedup,
+    }

@@ -1,0 +1,1 @@
+"""The GPU kernels. Only this package imports Triton."""

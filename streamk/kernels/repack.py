@@ -1,0 +1,59 @@
+"""The pass that copies an operand into a layout that the main loop can read at speed."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from ..problem import Matrix
+from ..schedulers.space import ceil_div
+from . import build
+from .strided import locate, strided_arguments, strided_types
+
+
+@triton.jit
+def streamk_repack(source, target, variant: tl.constexpr):
+    across = tl.cdiv(source.columns, variant.block[1])
+    rows = tl.program_id(0) // across * variant.block[0] + tl.arange(0, variant.block[0])[:, None]
+    columns = tl.program_id(0) % across * variant.block[1] + tl.arange(0, variant.block[1])[None, :]
+    at, inside = locate(source, rows, columns, source.rows, source.columns, variant.source_axis)
+    values = tl.load(at, mask=inside, other=0)
+    at, inside = locate(target, rows, columns, target.rows, target.columns, variant.target_axis)
+    tl.store(at, values, mask=inside)
+
+
+@dataclass(frozen=True)
+class Variant:
+    itemsize: int
+    block: tuple[int, int]
+    source_axis: int | None
+    target_axis: int
+
+    def source(self) -> build.Source:
+        bits = f"i{8 * self.itemsize}"
+        types = strided_types(bits, self.source_axis is not None), strided_types(bits, True)
+        return build.Source(streamk_repack, types, {"num_warps": 4})
+
+
+class Repack:
+    """Copies operands laid out like `source` so that they are contiguous along `axis`."""
+
+    def __init__(self, source: Matrix, axis: int, device: torch.device) -> None:
+        target = Matrix.packed(source.dtype, source.shape, axis)
+        # The padding counts as part of the target, so that every store is a whole vector.
+        rows, columns = source.shape
+        pitch = max(target.strides)
+        padded = target._replace(shape=(rows, pitch) if axis else (pitch, columns))
+        block = (64, 64) if source.inner_axis != axis else (8, 256) if axis else (256, 8)
+        variant = Variant(source.dtype.itemsize, block, source.vector_axis, axis)
+        self._launch = build.load(variant, device).launch
+        self._programs = ceil_div(rows, block[0]) * ceil_div(columns, block[1])
+        self._source, self._target = strided_arguments(source), strided_arguments(padded)
+        self._elements = padded.shape[0] * padded.shape[1]
+
+    def __call__(self, operand: torch.Tensor, stream: int) -> torch.Tensor:
+        copy = operand.new_empty(self._elements)
+        source, target = operand.data_ptr(), copy.data_ptr()
+        self._launch(self._programs, stream, source, *self._source, target, *self._target)
+        return copy

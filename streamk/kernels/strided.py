@@ -1,0 +1,48 @@
+"""Masked access to a matrix with any strides, in 16-byte vectors where its layout allows."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..problem import ALIGNMENT, Matrix
+from .build import Aligned
+
+_ALIGNMENT_BITS = tl.constexpr(8 * ALIGNMENT)
+
+
+class Strided(NamedTuple):
+    start: Any
+    rows: Any
+    columns: Any
+    row_stride: Any
+    column_stride: Any
+
+
+def strided_types(element: str, aligned: bool) -> Strided:
+    return Strided(Aligned(f"*{element}") if aligned else f"*{element}", "i32", "i32", "i64", "i64")
+
+
+def strided_arguments(matrix: Matrix) -> tuple[int, ...]:
+    """The fields that follow `start`."""
+    return (*matrix.shape, *matrix.strides)
+
+
+@triton.jit
+def locate(matrix, rows, columns, row_end, column_end, vector_axis: tl.constexpr):
+    """The addresses of `rows` x `columns`, and a mask of those before the ends.
+
+    With a `vector_axis`, the host has checked that the matrix is made of aligned vectors along
+    it. Rounding down to them then changes nothing, and tells the compiler so.
+    """
+    row_stride, column_stride = matrix.row_stride, matrix.column_stride
+    if vector_axis is not None:
+        width: tl.constexpr = _ALIGNMENT_BITS // matrix.start.dtype.element_ty.primitive_bitwidth
+        if vector_axis == 1:
+            row_stride, column_stride = row_stride // width * width, 1
+            column_end = column_end // width * width
+        else:
+            row_stride, column_stride = 1, column_stride // width * width
+            row_end = row_end // width * width
+    offsets = rows.to(tl.int64) * row_stride + columns.to(tl.int64) * column_stride
+    return matrix.start + offsets, (rows < row_end) & (columns < column_end)

@@ -1,0 +1,17 @@
+"""Reading a unit from the schedule's table."""
+
+import triton
+import triton.language as tl
+
+from ..schedulers.table import Row
+
+_COLUMNS = tl.constexpr(len(Row._fields))
+
+
+@triton.jit
+def read_unit(table, row):
+    """The compiler drops the loads of fields that the caller does not use."""
+    fields = ()
+    for column in tl.static_range(_COLUMNS):
+        fields += (tl.load(table + row * _COLUMNS + column),)
+    return Row(*fields)

@@ -1,0 +1,66 @@
+"""A plan made ready on a GPU, so that a call does little but launch it."""
+
+import torch
+
+from . import resident
+from .kernels import build, hopper, portable
+from .kernels.repack import Repack
+from .plans import Plan
+from .schedulers import encode
+
+_KERNELS = {"hopper": hopper, "portable": portable}
+
+
+class Launch:
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        kernel = _KERNELS[plan.executor]
+        variant = kernel.Variant.of(plan)
+        loaded = build.load(variant, device)
+        self._launch = loaded.launch
+        self._arguments = kernel.Arguments(plan, variant, loaded)
+        self._repack_a, self._repack_b = (
+            None if axis is None else Repack(matrix, axis, device)
+            for matrix, axis in zip((plan.problem.a, plan.problem.b), plan.repacks, strict=True)
+        )
+        rows, self._workers, self._slots = encode(plan.schedule, plan.reduction)
+        self._table = resident.upload(rows, device)
+        self._partials = self._slots * variant.slot_size
+        self._device, self._index = device, device.index
+        self._addresses: dict[resident.Queue, tuple[int, int]] = {}
+
+    def __call__(
+        self,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        out: torch.Tensor,
+        scale_a: float | torch.Tensor,
+        scale_b: float | torch.Tensor,
+    ) -> None:
+        if resident.current_device() != self._index:
+            with torch.cuda.device(self._index):
+                return self(a, b, out, scale_a, scale_b)
+        queue = resident.current_queue(self._index)
+        stream = queue[0]
+        counters_and_table = self._addresses.get(queue) or self._join(queue)
+        if self._repack_a:
+            a = self._repack_a(a, stream)
+        if self._repack_b:
+            b = self._repack_b(b, stream)
+        partials = out.new_empty(self._partials, dtype=torch.float32) if self._partials else None
+        self._launch(
+            self._workers,
+            stream,
+            *self._arguments(a.data_ptr(), b.data_ptr(), out.data_ptr()),
+            *((0, scale_a) if isinstance(scale_a, float) else (scale_a.data_ptr(), 1.0)),
+            *((0, scale_b) if isinstance(scale_b, float) else (scale_b.data_ptr(), 1.0)),
+            0 if partials is None else partials.data_ptr(),
+            *counters_and_table,
+        )
+        return None
+
+    def _join(self, queue: resident.Queue) -> tuple[int, int]:
+        resident.hold(self._table, queue)
+        slots = self._slots
+        counters = resident.counters(self._device, queue, slots).data_ptr() if slots else 0
+        self._addresses[queue] = counters, self._table.data_ptr()
+        return self._addresses[queue]

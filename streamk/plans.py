@@ -1,0 +1,124 @@
+"""A plan: what a call will run, and why."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .cost import Estimate
+from .gpus import Gpu
+from .kernel_shapes import HopperShape, KernelShape
+from .problem import Matrix, Problem
+from .schedulers import Schedule, encode
+from .schedulers.policies import Deal
+from .schedulers.space import Tile
+
+_SHOWN = 6
+
+
+class Candidate(NamedTuple):
+    """A kernel shape and a built-in policy, as the cost model priced them."""
+
+    estimate: Estimate
+    kernel_shape: KernelShape
+    policy: str
+    splits: int | None
+    deal: Deal
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    problem: Problem
+    gpu: Gpu
+    executor: str
+    kernel_shape: KernelShape
+    schedule: Schedule
+    reduction: str
+    fast_accum: bool
+    candidates: tuple[Candidate, ...] = ()  # best first; empty if the caller made the units
+
+    @property
+    def tile(self) -> Tile:
+        return self.schedule.tile
+
+    @property
+    def policy(self) -> str:
+        return self.schedule.policy
+
+    @property
+    def workers(self) -> int:
+        return self.schedule.workers
+
+    @property
+    def promotes(self) -> bool:
+        return self.problem.is_fp8 and not self.fast_accum
+
+    @property
+    def repacks(self) -> tuple[int | None, int | None]:
+        """For a and b: the inner axis of the copy that is made first, or None."""
+        if self.executor != "hopper" or not self.schedule.space.steps:
+            return None, None
+        return self.problem.a.repack_axis(1), self.problem.b.repack_axis(0)
+
+    @property
+    def matrices(self) -> tuple[Matrix, Matrix, Matrix]:
+        """a, b and out as the kernel meets them, after any repacking."""
+        a, b = (
+            matrix if axis is None else Matrix.packed(matrix.dtype, matrix.shape, axis)
+            for matrix, axis in zip((self.problem.a, self.problem.b), self.repacks, strict=True)
+        )
+        return a, b, self.problem.out
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The FP32 partials of one call."""
+        return encode(self.schedule, self.reduction).slots * self.tile[0] * self.tile[1] * 4
+
+    def __repr__(self) -> str:
+        problem, schedule = self.problem, self.schedule
+        a, b, out = problem.a, problem.b, problem.out
+        cut = int((schedule.workers_per_tile > 1).sum())
+        lines = {
+            "problem": f"{problem.m}x{problem.n}x{problem.k}, "
+            f"{a.dtype.name} x {b.dtype.name} -> {out.dtype.name}",
+            "executor": f"{self.executor}, planned for {self.gpu.name}",
+            "tile": _describe(self.kernel_shape),
+            "schedule": f"{self.policy}: {schedule.space.tiles:,} tiles, {len(schedule.units):,} "
+            f"units, {self.workers} workers, {schedule.efficiency:.1%} efficient",
+            "reduction": f"{self.reduction}: {cut:,} cut tiles, at most "
+            f"{schedule.max_workers_per_tile} workers a tile, "
+            f"{self.workspace_bytes / 1e6:.1f} MB of partials",
+        }
+        copied = [name for name, axis in zip("ab", self.repacks, strict=True) if axis is not None]
+        if copied:
+            lines["repack"] = f"{' and '.join(copied)}, to a layout that TMA and wgmma can read"
+        text = [f"{name:<10} {line}" for name, line in lines.items()]
+        return "\n".join(text + self._reasons())
+
+    def _reasons(self) -> list[str]:
+        if not self.candidates:
+            return []
+        best: dict[str, Candidate] = {}
+        for candidate in self.candidates:
+            best.setdefault(candidate.policy, candidate)
+        lines = [
+            f"{'why':<10} the fastest of {len(self.candidates)} candidates; "
+            "each policy at its best, in predicted us:",
+            f"  {'policy':<19}{'tile':<13}{'total':>9}{'compute':>9}{'memory':>9}{'reduction':>11}",
+        ]
+        for estimate, shape, policy, splits, _ in list(best.values())[:_SHOWN]:
+            name = f"{policy} /{splits}" if splits else policy
+            lines.append(
+                f"  {name:<19}{_sides(shape.tile):<13}{estimate.total:>9.1f}"
+                f"{estimate.compute:>9.1f}{estimate.memory:>9.1f}{estimate.reduction:>11.1f}"
+            )
+        return lines
+
+
+def _sides(tile: Tile) -> str:
+    return "x".join(map(str, tile))
+
+
+def _describe(shape: KernelShape) -> str:
+    if not isinstance(shape, HopperShape):
+        return _sides(shape.tile)
+    swapped = ", operands swapped" if shape.swapped else ""
+    return f"{_sides(shape.tile)}, {shape.stages} stages{swapped}"

@@ -1,0 +1,108 @@
+"""Device memory that outlives a call: tables and counters.
+
+It lies outside every CUDA graph's pool, even when it is first needed during a capture. Launches
+that can run at once never share counters: each stream has its own, and so has each stream of each
+capture, because graphs captured on one stream may be replayed on several.
+"""
+
+import atexit
+import ctypes
+import functools
+import threading
+from multiprocessing.pool import ThreadPool
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+# Integers from one counter to the next: a 32-byte sector each, shared by a worker's warp groups.
+COUNTER_STRIDE = 8
+_FEWEST_COUNTERS = 256
+_RELAXED_CAPTURE = 2
+
+Queue = tuple[int, int]  # a stream's handle, and the number of the capture it is in, or 0
+
+
+class _Owner(NamedTuple):
+    device: torch.device
+    queue: Queue
+    size: int
+
+
+_lock = threading.Lock()
+_counters: dict[_Owner, torch.Tensor] = {}
+_captured_tables: set[torch.Tensor] = set()
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def current_queue(device: int) -> Queue:
+    stream = torch._C._cuda_getCurrentRawStream(device)
+    if not torch._C._cuda_isCurrentStreamCapturing():
+        return stream, 0
+    status, number = ctypes.c_int(), ctypes.c_uint64()
+    outputs = ctypes.byref(status), ctypes.byref(number), None, None, None
+    _call_driver("cuStreamGetCaptureInfo_v2", ctypes.c_void_p(stream), *outputs)
+    return stream, number.value + 1
+
+
+def hold(table: torch.Tensor, queue: Queue) -> None:
+    """Keep `table` whole for what `queue`, the current one, runs: for good, if it is a capture."""
+    if queue[1]:
+        _captured_tables.add(table)
+    else:
+        table.record_stream(torch.cuda.current_stream(table.device))
+
+
+def counters(device: torch.device, queue: Queue, count: int) -> torch.Tensor:
+    """At least `count` counters, zero between the launches of `queue`. They are never freed."""
+    owner = _Owner(device, queue, max(_FEWEST_COUNTERS, 1 << (count - 1).bit_length()))
+    with _lock:
+        if owner not in _counters:
+            _counters[owner] = upload(np.zeros((owner.size, COUNTER_STRIDE), np.int32), device)
+        return _counters[owner]
+
+
+def upload(array: NDArray[np.int32], device: torch.device) -> torch.Tensor:
+    """A copy on `device` that every stream may read at once. Waits for no queued kernel.
+
+    A capture claims the allocations of its stream, and under torch.compile those of its thread.
+    So the copy is made on another stream, by another thread.
+    """
+    return _helper().apply(_upload, (array, device))
+
+
+@functools.cache
+def _helper() -> ThreadPool:
+    """Unlike an executor, a pool still serves threads that outlive the main one."""
+    pool = ThreadPool(1)
+    atexit.register(pool.close)
+    return pool
+
+
+def _upload(array: NDArray[np.int32], device: torch.device) -> torch.Tensor:
+    torch.cuda.set_device(device)
+    _call_driver("cuThreadExchangeStreamCaptureMode", ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
+    with torch.cuda.stream(_upload_stream(device)):
+        return torch.from_numpy(array).to(device)
+
+
+@functools.cache
+def _upload_stream(device: torch.device) -> torch.cuda.ExternalStream:
+    """Not one of torch's: it hands out 32 in turn, so the caller may be capturing on the same."""
+    handle, non_blocking = ctypes.c_void_p(), 1
+    _call_driver("cuStreamCreate", ctypes.byref(handle), non_blocking)
+    return torch.cuda.ExternalStream(handle.value, device)
+
+
+def _call_driver(name: str, *arguments: object) -> None:
+    if status := getattr(_driver(), name)(*arguments):
+        raise RuntimeError(f"{name} failed with CUDA error {status}")
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")

@@ -1,0 +1,6 @@
+"""Tolerances that know how a product was scheduled, and an assertion that uses them."""
+
+from .bounds import tolerance
+from .compare import assert_close
+
+__all__ = ["assert_close", "tolerance"]

@@ -1,0 +1,136 @@
+"""Hold a result against the exact product, tile by tile."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..calls import plan
+from ..plans import Plan
+from ..schedulers import Schedule
+from .bounds import tolerance
+
+# The FP64 reference is made in blocks of about this many elements.
+_BLOCK_ELEMENTS = 2**24
+_UNITS_SHOWN = 12
+
+
+class _Miss(NamedTuple):
+    excess: float  # the error over the tolerance
+    row: int
+    column: int
+    got: float
+    exact: float
+    allowed: float
+
+
+@torch.no_grad()
+def assert_close(c: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **options: Any) -> None:
+    """Raise AssertionError unless `c` is a right result of `matmul(a, b, **options)`.
+
+    Each element gets its own tolerance, from its own |A| @ |B| and its tile's partials. The message
+    names the worst tile and the workers that shared it.
+    """
+    if not isinstance(c, torch.Tensor):
+        raise TypeError(f"c must be a torch.Tensor, not {type(c).__name__}")
+    if options.get("out_dtype") not in (None, c.dtype):
+        raise AssertionError(f"c is {c.dtype}, not {options['out_dtype']}")
+    chosen = plan(a, b, **{**options, "out_dtype": c.dtype})
+    if c.shape != chosen.problem.out.shape:
+        raise AssertionError(f"c has shape {tuple(c.shape)}, not {chosen.problem.out.shape}")
+    scales = (options.get(name) for name in ("scale_a", "scale_b"))
+    scale = math.prod(float(each) for each in scales if each is not None)
+    bounds = _bounds(chosen, a.dtype, c.dtype).to(a.device)
+    tile_m, tile_n, _ = chosen.tile
+    misses, wrong, wrong_tiles = [], 0, set()
+    for rows, columns in _blocks(chosen):
+        left, right = a[rows].double(), b[:, columns].double()
+        exact, magnitude = left @ right * scale, left.abs() @ right.abs() * abs(scale)
+        tile_rows = torch.arange(rows.start, rows.stop, device=a.device) // tile_m
+        tile_columns = torch.arange(columns.start, columns.stop, device=a.device) // tile_n
+        rtol, per_magnitude, floor = bounds[:, tile_rows[:, None], tile_columns]
+        allowed = rtol * exact.abs() + per_magnitude * magnitude + floor
+        got = c[rows, columns].to(a.device, torch.float64)
+        excess = _excess(got, exact, allowed, torch.finfo(c.dtype).max)
+        bad_rows, bad_columns = (excess > 1).nonzero().T
+        if len(bad_rows):
+            wrong += len(bad_rows)
+            tiles = tile_rows[bad_rows] * bounds.shape[2] + tile_columns[bad_columns]
+            wrong_tiles.update(tiles.unique().tolist())
+            i, j = divmod(int(excess.argmax()), excess.shape[1])
+            worst, *values = (float(each[i, j]) for each in (excess, got, exact, allowed))
+            misses.append(_Miss(worst, rows.start + i, columns.start + j, *values))
+    if misses:
+        raise AssertionError(
+            f"{wrong:,} of {c.numel():,} elements are wrong, in {len(wrong_tiles):,} of "
+            f"{chosen.schedule.space.tiles:,} tiles.\n{_describe(max(misses), chosen)}"
+        )
+
+
+def _bounds(chosen: Plan, dtype: torch.dtype, out_dtype: torch.dtype) -> torch.Tensor:
+    """For each tile: rtol, atol for each unit of magnitude, and atol at none."""
+    space, units = chosen.schedule.space, chosen.schedule.units
+    at = units["tile_m"], units["tile_n"]
+    partials, longest = np.zeros((2, space.tiles_m, space.tiles_n), np.int64)
+    np.add.at(partials, at, 1)
+    np.maximum.at(longest, at, units["depth_end"] - units["k_begin"] * space.tile[2])
+    bounds = np.empty((3, *partials.shape))
+    for count, length in set(zip(partials.ravel().tolist(), longest.ravel().tolist(), strict=True)):
+        rtol, (floor, at_one) = tolerance(
+            space.k,
+            dtype,
+            out_dtype,
+            magnitude=torch.tensor([0.0, 1.0], dtype=torch.float64, device="cpu"),
+            workers_per_tile=count or 1,
+            fast_accum=chosen.fast_accum,
+            longest_unit=length,
+        )
+        alike = (partials == count) & (longest == length)
+        bounds[:, alike] = np.array([[rtol], [float(at_one - floor)], [float(floor)]])
+    return torch.from_numpy(bounds)
+
+
+def _blocks(chosen: Plan) -> Iterator[tuple[slice, ...]]:
+    problem = chosen.problem
+    side = max(1, min(math.isqrt(_BLOCK_ELEMENTS), 4 * _BLOCK_ELEMENTS // max(problem.k, 1)))
+    spans = (
+        [slice(start, min(start + side, size)) for start in range(0, size, side)]
+        for size in (problem.m, problem.n)
+    )
+    return itertools.product(*spans)
+
+
+def _excess(
+    got: torch.Tensor, exact: torch.Tensor, allowed: torch.Tensor, largest: float
+) -> torch.Tensor:
+    """The error over what is allowed: 0 for a NaN or infinity that is due, infinite for others."""
+    ratio = ((got - exact).abs() / allowed).nan_to_num(math.inf, math.inf)
+    overflowed = got.isinf() & (got.sign() * exact + allowed > largest) & exact.isfinite()
+    due = (got == exact) | (got.isnan() & exact.isnan()) | overflowed
+    return ratio.masked_fill(due, 0)
+
+
+def _describe(miss: _Miss, chosen: Plan) -> str:
+    schedule = chosen.schedule
+    tile = miss.row // schedule.tile[0], miss.column // schedule.tile[1]
+    return (
+        f"The worst is c[{miss.row}, {miss.column}] = {miss.got:.8g}, which should be "
+        f"{miss.exact:.8g} within {miss.allowed:.3g}.\n"
+        f"It lies in tile {tile} of {schedule!r}, {chosen.reduction} reduction.\n"
+        f"That tile's workers: {_workers(schedule, tile)}."
+    )
+
+
+def _workers(schedule: Schedule, tile: tuple[int, int]) -> str:
+    units = schedule.units
+    units = units[(units["tile_m"] == tile[0]) & (units["tile_n"] == tile[1])]
+    shown = [
+        f"worker {unit['worker']} (K {unit['k_begin'] * schedule.tile[2]} to {unit['depth_end']})"
+        for unit in units[:_UNITS_SHOWN]
+    ]
+    if len(units) > _UNITS_SHOWN:
+        shown.append(f"and {len(units) - _UNITS_SHOWN} more, up to worker {units['worker'][-1]}")
+    return ", ".join(shown) or "none"

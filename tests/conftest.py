@@ -1,0 +1,58 @@
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from operands import HAS_GPU, HAS_HOPPER
+
+import streamk
+from streamk import calls
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+class Executor(NamedTuple):
+    name: str
+    device: str
+
+    def matmul(self, a, b, **options):
+        return streamk.matmul(a, b, executor=self.name, **options)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def kernel_device():
+    """Where Triton's kernels run: the GPU, or failing that the interpreter."""
+    pytest.importorskip("triton")
+    if HAS_GPU:
+        yield "cuda"
+    else:
+        import interpreter
+
+        with interpreter.as_a_gpu():
+            yield "cpu"
+        calls._prepare_once.cache_clear()
+
+
+@pytest.fixture(params=["reference", "portable", *["hopper"] * HAS_HOPPER])
+def executor(request):
+    if request.param == "reference":
+        return Executor("reference", "cpu")
+    return Executor(request.param, request.getfixturevalue("kernel_device"))
+
+
+@pytest.fixture(params=["portable", "hopper"])
+def gpu_executor(request):
+    if not (HAS_HOPPER if request.param == "hopper" else HAS_GPU):
+        pytest.skip("needs a GPU that runs this kernel")
+    return Executor(request.param, "cuda")

@@ -1,0 +1,115 @@
+"""Runs the plain-Triton kernels on CPU tensors, in Triton's interpreter.
+
+The stock interpreter gets BF16 and FP8 arithmetic wrong without saying so, which is why the library
+does not offer it. Here those conversions go through torch.
+"""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.language import core  # noqa: F401 (the interpreter patches the modules it sees here)
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from streamk import planner, resident
+from streamk.kernels import build
+
+HELD_AS_BITS = {
+    "bf16": (torch.bfloat16, torch.int16),
+    "fp8e4nv": (torch.float8_e4m3fn, torch.uint8),
+    "fp8e5": (torch.float8_e5m2, torch.uint8),
+}
+
+
+def numbers(handle):
+    if handle.dtype.scalar.name not in HELD_AS_BITS:
+        return handle.data
+    dtype, bits = HELD_AS_BITS[handle.dtype.scalar.name]
+    raw = np.array(handle.data).view(torch.empty(0, dtype=bits).numpy().dtype)
+    return torch.from_numpy(raw).view(dtype).float().numpy()
+
+
+def handle_of(values, element):
+    storage = interpreter._get_np_dtype(element)
+    if element.name not in HELD_AS_BITS:
+        return interpreter.TensorHandle(values.astype(storage), element)
+    dtype, bits = HELD_AS_BITS[element.name]
+    raw = torch.from_numpy(np.array(values, np.float32)).to(dtype).view(bits).numpy()
+    return interpreter.TensorHandle(raw.view(storage), element)
+
+
+def convert(builder, source, target, *rounding):
+    return handle_of(numbers(source), target.scalar)
+
+
+def dot(builder, a, b, total, *precision):
+    product = numbers(a).astype(np.float32) @ numbers(b).astype(np.float32)
+    return handle_of(product + total.data, total.dtype.scalar)
+
+
+def call(function, *arguments):
+    return interpreter.InterpretedFunction(function.fn).rewrite()(*arguments)
+
+
+def typed(types, values):
+    """A launch's flat values, as the nested Triton scalars that the kernel takes."""
+    if not isinstance(types, str):
+        members = [typed(member, values) for member in types]
+        return type(types)(*members) if hasattr(types, "_fields") else tuple(members)
+    kind = tl.str_to_ty(types, None)
+    data = np.array([next(values)], interpreter._get_np_dtype(kind))
+    assert not isinstance(types, build.Aligned) or data[0] % 16 == 0
+    return tl.tensor(interpreter.TensorHandle(data, kind), kind)
+
+
+@contextlib.contextmanager
+def interpreting():
+    builder = interpreter.InterpreterBuilder
+    scope = interpreter._patch_lang(call)
+    try:
+        scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
+        scope.set_attr(JITFunction, "__call__", call)
+        # Overflow checks would triple the work, for assertions that only a debug build keeps.
+        unchecked = interpreter.InterpreterOptions(sanitize_overflow=False)
+        scope.set_attr(interpreter.interpreter_builder, "options", unchecked)
+        for name, repair in ("cast_impl", convert), ("create_fp_to_fp", convert), ("create_dot", dot):
+            scope.set_attr(builder, name, repair)
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        scope.restore()
+
+
+def load(variant, device):
+    kernel, types, _ = variant.source()
+
+    def launch(programs, stream, *values):
+        with interpreting():
+            arguments = typed(types, iter(values))
+            interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
+            for program in range(programs):
+                interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
+                kernel(*arguments, variant)
+
+    return build.Loaded(launch, [])
+
+
+@contextlib.contextmanager
+def as_a_gpu():
+    """Within this, `executor="portable"` takes CPU tensors through the library's own launch."""
+    executors = planner.executors
+    with (
+        mock.patch.object(planner, "executors", lambda gpu: (*executors(gpu), "portable")),
+        mock.patch.object(build, "load", load),
+        mock.patch.multiple(
+            resident,
+            current_device=lambda: None,
+            current_queue=lambda device: (0, 0),
+            hold=lambda table, queue: None,
+            upload=lambda array, device: torch.from_numpy(array),
+        ),
+    ):
+        yield

@@ -1,0 +1,53 @@
+"""Operands whose product is exact in every executor, laid out in every way."""
+
+import math
+
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
+
+FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+PAIRS = {
+    "fp16": (FP16, FP16),
+    "bf16": (BF16, BF16),
+    "fp8": (E4M3, E4M3),
+    "bf8": (E5M2, E5M2),
+    "fp8xbf8": (E4M3, E5M2),
+    "bf8xfp8": (E5M2, E4M3),
+}
+LAYOUTS = ["RR", "RC", "CR", "CC"]
+POLICIES = ["auto", "data_parallel", "split_k", "stream_k", "hybrid", "hybrid_one_tile", "gang"]
+REDUCTIONS = ["fixup", "atomic"]
+
+
+def among_nans(shape, dtype, layout, device):
+    """A view, and the NaN-filled storage around it.
+
+    R and C are row- and column-major with aligned lines; r and c have an odd pitch and start; S has
+    no unit stride.
+    """
+    lines, length = shape[::-1] if layout in "Cc" else shape
+    step = 2 if layout == "S" else 1
+    pitch = (length * step // 16 + 2) * 16 + layout.islower()
+    storage = torch.full(((lines + 2) * pitch,), math.nan, device=device).to(dtype)
+    view = storage.as_strided((lines, length), (pitch, step), pitch)
+    return (view.T if layout in "Cc" else view), storage
+
+
+def integers(shape, dtype=BF16, layout="R", device="cpu"):
+    view, _ = among_nans(shape, dtype, layout, device)
+    return view.copy_(torch.randint(-2, 3, shape, device=device).to(dtype))
+
+
+def pair(m, n, k, dtypes=(BF16, BF16), layouts="RC", device="cpu"):
+    return tuple(map(integers, [(m, k), (k, n)], dtypes, layouts, [device] * 2))
+
+
+def exact(a, b, dtype=FP32):
+    return (a.double() @ b.double()).to(dtype)
+
+
+def assert_exact(c, a, b, note=None):
+    torch.testing.assert_close(c, exact(a, b, c.dtype), rtol=0, atol=0, msg=lambda m: f"{note}: {m}")

@@ -1,0 +1,124 @@
+"""Bad input is named before anything is written."""
+
+import dataclasses
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from operands import BF16, E4M3, FP16, FP32, HAS_GPU, assert_exact, pair
+from test_schedulers import scattered
+
+import streamk
+from streamk import schedulers
+
+A, B = pair(8, 24, 16)
+SCHEDULE = schedulers.schedule(8, 24, 16, workers=2)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"a": A.tolist()}, TypeError, "a must be a torch.Tensor"),
+        ({"a": A.to_sparse()}, TypeError, "dense"),
+        ({"a": A[0]}, ValueError, "a must have 2 dimensions"),
+        ({"b": B[:15]}, ValueError, r"do not fit.*\(8, 16\).*\(15, 24\)"),
+        ({"a": A.float(), "b": B.float()}, TypeError, "a's dtype must be one of.*float32"),
+        ({"b": B.int()}, TypeError, "b's dtype"),
+        ({"b": B.half()}, TypeError, "one dtype"),
+        ({"b": B.to(E4M3)}, TypeError, "one dtype"),
+        ({"b": B.to("meta")}, ValueError, "one device"),
+        ({"a": A.to("meta"), "b": B.to("meta"), "out": None}, ValueError, "meta"),
+        ({"a": A[:1].expand(2**31, 16), "out": None}, ValueError, "past the limit"),
+        ({"policy": "streamk"}, ValueError, "unknown policy 'streamk'.*auto.*stream_k"),
+        ({"policy": ["gang"]}, TypeError, "unknown policy"),
+        ({"policy": lambda space, workers: []}, ValueError, "never run"),
+        ({"reduction": "sum"}, ValueError, "unknown reduction 'sum'"),
+        ({"executor": "cublas"}, ValueError, "unknown executor"),
+        ({"executor": "hopper"}, ValueError, "does not run on the CPU"),
+        ({"executor": "portable"}, ValueError, "does not run on the CPU"),
+        ({"tile": 128}, TypeError, "tile"),
+        ({"workers": 0}, ValueError, "workers"),
+        ({"workers": True}, TypeError, "workers"),
+        ({"splits": 2, "policy": "stream_k"}, ValueError, "splits"),
+        ({"fast_accum": "yes"}, TypeError, "fast_accum"),
+        ({"schedule": "stream_k"}, TypeError, "must be a Schedule"),
+        ({"schedule": schedulers.schedule(8, 24, 17)}, ValueError, "does not fit"),
+        ({"schedule": SCHEDULE, "workers": 3}, ValueError, "workers=3 conflicts"),
+        ({"schedule": SCHEDULE, "policy": "gang"}, ValueError, "conflicts"),
+        ({"scale_a": "2"}, TypeError, "scale_a"),
+        ({"scale_a": torch.ones(8, 1)}, ValueError, "scale_a must have one element"),
+        ({"scale_b": torch.ones((), dtype=FP16)}, TypeError, "scale_b must be torch.float32"),
+        ({"scale_b": torch.ones((), device="meta")}, ValueError, "one device"),
+        ({"out_dtype": E4M3, "out": None}, TypeError, "out_dtype"),
+        ({"out_dtype": "torch.float32", "out": None}, TypeError, "out_dtype"),
+        ({"out_dtype": FP16}, TypeError, "out_dtype"),
+        ({"out": torch.empty(24, 8)}, ValueError, r"out must have shape \(8, 24\)"),
+        ({"out": torch.empty(8, 24).double()}, TypeError, "out's dtype"),
+        ({"out": torch.empty(8, 24, device="meta")}, ValueError, "one device"),
+        ({"out": torch.empty(24).expand(8, 24)}, ValueError, "overlap each other"),
+        ({"out": B[:8]}, ValueError, "out overlaps b"),
+        ({"a": A.clone().requires_grad_()}, ValueError, "require gradients"),
+    ],
+)
+def test_bad_input(change, error, message):
+    out = torch.full((8, 24), 7.0)
+    with pytest.raises(error, match=message):
+        streamk.matmul(**{"a": A, "b": B, "out": out, **change})
+    assert (out == 7).all()
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+def test_a_gpus_product_never_goes_to_torch():
+    with pytest.raises(ValueError, match="executor 'reference' does not run"):
+        streamk.matmul(A.cuda(), B.cuda(), executor="reference")
+    with pytest.raises(ValueError, match="one device"):
+        streamk.matmul(A.cuda(), B)
+
+
+def test_out_may_interleave_with_an_input_but_not_touch_it():
+    both = torch.zeros(8, 40, dtype=BF16)
+    a = both[:, :16].copy_(A)
+    assert_exact(streamk.matmul(a, B, out=both[:, 16:]), A, B)
+    with pytest.raises(ValueError, match="out overlaps a"):
+        streamk.matmul(a, B, out=both[:, 15:39])
+    out = torch.ones(8, 24)
+    with pytest.raises(ValueError, match="out overlaps scale_a"):
+        streamk.matmul(A, B, scale_a=out[3, 3], out=out)
+
+
+@given(st.tuples(*[st.integers(1, 5)] * 2), st.tuples(*[st.integers(0, 8)] * 2))
+def test_out_is_refused_exactly_when_it_overlaps_itself(shape, strides):
+    a, b = pair(*shape, 4)
+    out = torch.empty(100).as_strided(shape, strides)
+    if len(torch.arange(100).as_strided(shape, strides).unique()) < out.numel():
+        with pytest.raises(ValueError, match="overlap each other"):
+            streamk.matmul(a, b, out=out)
+    else:
+        assert_exact(streamk.matmul(a, b, out=out), a, b)
+
+
+def test_a_policy_need_not_be_hashable():
+    @dataclasses.dataclass
+    class Scatter:
+        def __call__(self, space, workers):
+            return scattered(space, workers)
+
+    assert_exact(streamk.matmul(A, B, policy=Scatter(), tile=[4, 8, 2]), A, B)
+
+
+def test_a_gradient_is_never_dropped_silently(executor):
+    a, b = pair(8, 24, 16, device=executor.device)
+    c = executor.matmul(a, torch.nn.Parameter(b), out_dtype=FP32)
+    assert_exact(c.detach(), a, b)
+    with pytest.raises(NotImplementedError, match="cannot be differentiated"):
+        c.sum().backward()
+
+
+def test_autograd_notices_that_out_was_overwritten(executor):
+    a, b = pair(8, 24, 16, device=executor.device)
+    out = torch.ones(8, 24, device=executor.device)
+    loss = (out * torch.ones_like(out, requires_grad=True)).sum()
+    executor.matmul(a, b, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -1,0 +1,74 @@
+import json
+
+import pytest
+import torch
+from operands import HAS_GPU
+from typer.testing import CliRunner
+
+from streamk.bench import duel
+from streamk.bench.classes import CLASSES
+from streamk.cli import app
+
+
+def streamk(*arguments):
+    return CliRunner().invoke(app, [str(argument) for argument in arguments])
+
+
+def test_run_with_no_flags():
+    result = streamk("run")
+    assert result.exit_code == 0, result.output
+    assert all(word in result.output for word in ("schedule", "within tolerance", "speed-up"))
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp8", "bf8"])
+def test_run_follows_its_flags(dtype):
+    result = streamk("run", "-m", 33, "-n", 48, "-k", 640, "--dtype", dtype, "--policy", "stream_k")
+    assert result.exit_code == 0, result.output
+    assert f"33x48x640, {dtype} x {dtype}" in result.output
+    assert "stream_k:" in result.output
+
+
+def test_a_wrong_result_fails_the_run(monkeypatch):
+    monkeypatch.setattr(duel, "matmul", lambda a, b, **options: torch.mm(a, b) + 1)
+    result = streamk("run", "-m", 8, "-n", 8, "-k", 8)
+    assert result.exit_code == 1
+    assert "elements are wrong" in result.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "--dtype", "int4"], "unknown dtype 'int4'"),
+        (["run", "--policy", "best"], "unknown policy 'best'"),
+        (["run", "-m", 0], "-m"),
+        (["bench", "huge"], "unknown class 'huge'"),
+        (["bench", "host", "-o", "missing/results.json"], "not a writable folder"),
+        *[(["bench"], "without an NVIDIA GPU")] * (not HAS_GPU),
+    ],
+)
+def test_bad_flags(arguments, message):
+    result = streamk(*arguments)
+    assert result.exit_code != 0
+    assert message in result.output
+
+
+def test_bench_writes_its_results(tmp_path):
+    names = ["host", "corpus"] if HAS_GPU else ["host"]
+    result = streamk("bench", *names, "--count", 2, "--seed", 3, "-o", tmp_path / "results.json")
+    assert result.exit_code == 0, result.output
+    assert [file.name for file in tmp_path.iterdir()] == ["results.json"]
+    saved = json.loads((tmp_path / "results.json").read_text())
+    assert (saved["seed"], list(saved["classes"])) == (3, names)
+    (host,) = saved["classes"]["host"]["shapes"]
+    assert (host["m"], host["n"], host["k"], host["layout"]) == (16, 256, 512, "RC")
+    assert saved["classes"]["host"]["speedup"] == pytest.approx(host["peer_us"] / host["ours_us"])
+
+
+def test_classes_draw_their_shapes_from_the_seed():
+    def shapes(name, seed=0):
+        return CLASSES[name].shapes(name, seed, 50)
+
+    assert shapes("waves") == shapes("waves") != shapes("waves", seed=1)
+    assert all(m <= 64 and n % 128 == k % 512 == 0 for m, n, k in shapes("decode"))
+    assert all(n % 8 or k % 8 for _, n, k in shapes("ragged"))
+    assert all(3072 <= size <= 8192 and size % 128 == 0 for shape in shapes("large") for size in shape)

@@ -1,0 +1,178 @@
+"""Streams, graphs and threads on a GPU. The data changes at every launch."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from operands import BF16, FP32, REDUCTIONS, assert_exact, exact, pair
+
+from streamk import calls, resident
+
+both_reductions = pytest.mark.parametrize("reduction", REDUCTIONS)
+
+
+class Rounds:
+    """A cut product whose sign flips at every call. Wrong elements are counted on the GPU."""
+
+    def __init__(self, executor, shape=(256, 256, 8448), layouts="RC", **options):
+        self.a, self.b = pair(*shape, layouts=layouts, device="cuda")
+        self.expected = exact(self.a, self.b)
+        self.wrong = torch.zeros((), dtype=torch.int64, device="cuda")
+        self.executor = executor
+        self.options = {"policy": "stream_k", "out_dtype": FP32, **options}
+        torch.cuda.synchronize()
+
+    def __call__(self):
+        self.a.neg_()
+        self.expected.neg_()
+        self.wrong += (self.executor.matmul(self.a, self.b, **self.options) != self.expected).sum()
+
+    def captured(self, repeats=1):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for _ in range(repeats):
+                self()
+        return graph
+
+    def is_right(self):
+        torch.cuda.synchronize()
+        return int(self.wrong) == 0
+
+
+def side_by_side(jobs, rounds):
+    """Queue the jobs on a stream each, behind a pause, so that they really overlap."""
+    streams = [torch.cuda.Stream() for _ in jobs]
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)
+    for _ in range(rounds):
+        for job, stream in zip(jobs, streams, strict=True):
+            with torch.cuda.stream(stream):
+                job()
+
+
+@both_reductions
+def test_streams_do_not_share_counters(gpu_executor, reduction):
+    shapes = [(16, 1024, 7168), (256, 256, 8448), (256, 256, 8448)]
+    jobs = [Rounds(gpu_executor, shape, reduction=reduction, workers=40) for shape in shapes]
+    side_by_side(jobs, 300)
+    assert all(job.is_right() for job in jobs)
+
+
+@both_reductions
+def test_graphs_of_one_stream_replay_on_two(gpu_executor, reduction):
+    jobs = [Rounds(gpu_executor, reduction=reduction, workers=40) for _ in range(2)]
+    graphs = [job.captured(repeats=5) for job in jobs]
+    side_by_side([graph.replay for graph in graphs], 100)
+    assert all(job.is_right() for job in jobs)
+
+
+def test_a_graph_outlives_the_cache_of_plans(gpu_executor):
+    job = Rounds(gpu_executor, layouts="rC")
+    graph = job.captured()
+    calls._prepare_once.cache_clear()
+    torch.cuda.empty_cache()
+    litter = [resident.upload(torch.full((200, 12), -1).int().numpy(), job.a.device) for _ in range(50)]
+    for _ in range(10):
+        graph.replay()
+    assert job.is_right()
+    assert all((tensor == -1).all() for tensor in litter)
+
+
+def test_a_table_outlives_its_plan_while_a_stream_runs_it(gpu_executor):
+    job = Rounds(gpu_executor)
+    job()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        torch.cuda._sleep(200_000_000)
+        job()
+    calls._prepare_once.cache_clear()
+    litter = [resident.upload(torch.zeros(200, 12).int().numpy(), job.a.device) for _ in range(50)]
+    assert job.is_right()
+    assert not any(tensor.any() for tensor in litter)
+
+
+def test_the_first_call_of_a_process_may_be_captured(gpu_executor):
+    code = f"""
+import torch, streamk
+from operands import assert_exact, pair
+a, b = pair(48, 300, 4096, device="cuda")
+options = dict(executor="{gpu_executor.name}", policy="stream_k")
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    c = streamk.matmul(a, b, **options)
+assert_exact(streamk.matmul(a, b, **options), a, b)
+for _ in range(3):
+    a.neg_()
+    graph.replay()
+    assert_exact(c, a, b)
+"""
+    code = f"import sys; sys.path.append({str(Path(__file__).parent)!r})" + code
+    assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
+
+
+@both_reductions
+def test_more_workers_than_fit_beside_a_busy_stream(gpu_executor, reduction):
+    workers = 8 * torch.cuda.get_device_properties().multi_processor_count
+    shape = (384, 512, 8448)
+    jobs = [Rounds(gpu_executor, shape, reduction=reduction, workers=workers) for _ in range(2)]
+    side_by_side(jobs, 20)
+    assert all(job.is_right() for job in jobs)
+
+
+@both_reductions
+def test_stale_partials_are_never_read(gpu_executor, reduction):
+    job = Rounds(gpu_executor, (128, 128, 65536), reduction=reduction, tile=(128, 128, 64))
+    for _ in range(50):
+        torch.full((132 * 128 * 128,), torch.nan, device="cuda")
+        torch.full((128 * 128,), torch.nan, device="cuda")
+        job()
+    assert job.is_right()
+
+
+def test_new_threads_on_one_stream(gpu_executor):
+    warm = Rounds(gpu_executor, layouts="rC")
+    warm()
+    jobs = [Rounds(gpu_executor, layouts="rC") for _ in range(2)]
+    outs = [torch.empty(256, 256, device="cuda") for _ in jobs]
+
+    def work(job, out):
+        gpu_executor.matmul(job.a, job.b, out=out, **job.options)
+        for _ in range(100):
+            job()
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(work, jobs, outs))
+    assert all(job.is_right() for job in jobs)
+    for job, out in zip(jobs, outs, strict=True):
+        assert_exact(out, job.a, job.b)
+
+
+def test_each_launch_sees_the_last_ones_output(gpu_executor):
+    start, _ = pair(16, 1, 2048, device="cuda")
+    shift = torch.eye(2048, dtype=BF16, device="cuda").roll(1, 1)
+    gpu_executor.matmul(start.contiguous(), shift)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        x = start.contiguous()
+        for _ in range(200):
+            x = gpu_executor.matmul(x, shift)
+    graph.replay()
+    assert torch.equal(x, start.roll(200, 1))
+
+
+def test_fixup_gives_the_same_bits_every_run(gpu_executor):
+    a, b = (torch.randn(shape, device="cuda", dtype=BF16) for shape in [(200, 9000), (9000, 304)])
+    results = [gpu_executor.matmul(a, b, policy="stream_k", out_dtype=FP32) for _ in range(100)]
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("n", [65536, 65537])
+def test_offsets_past_32_bits(gpu_executor, n):
+    a, b = pair(32769, n, 16, device="cuda")
+    assert_exact(gpu_executor.matmul(a, b)[-200:], a[-200:], b)
+    torch.cuda.empty_cache()
