@@ -1,7 +1,7 @@
 """The built-in policies.
 
 They differ only in how many tiles they stream and into how many shares, so each returns a `Deal`:
-a few integers from which `Deal.units` makes the units, and which the planner can price without them.
+a few integers from which `Deal.units` makes the units, and which the planner prices without them.
 """
 
 import functools

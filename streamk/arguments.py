@@ -19,12 +19,13 @@ Signature = tuple[torch.dtype, torch.Size, tuple[int, ...], torch.device, bool]
 def signature(name: str, tensor: torch.Tensor) -> Signature:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
-        raise TypeError(f"{name} must be a dense tensor, not sparse, nested or lazily negated")
-    address = tensor.data_ptr()
-    if not address and tensor.numel() and not tensor.is_meta:
-        raise TypeError(f"{name}, a {type(tensor).__name__}, has no memory of its own")
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.device, address % ALIGNMENT == 0
+    try:
+        address, strides = tensor.data_ptr(), tensor.stride()
+    except RuntimeError as error:
+        raise TypeError(f"{name} must be a dense tensor, with storage and strides") from error
+    if tensor.is_neg() or not (address or tensor.is_meta or tensor.numel() == 0):
+        raise TypeError(f"{name}, a {type(tensor).__name__}, does not hold its values in memory")
+    return tensor.dtype, tensor.shape, strides, tensor.device, address % ALIGNMENT == 0
 
 
 def checked_problem(
@@ -82,7 +83,11 @@ def check_apart(out: torch.Tensor, **inputs: torch.Tensor | float) -> None:
         if isinstance(tensor, float):
             continue
         other_begin, other_end = _extent(tensor)
-        if begin < other_end and other_begin < end and np.shares_memory(*map(_ghost, (out, tensor))):
+        if (
+            begin < other_end
+            and other_begin < end
+            and np.shares_memory(*map(_ghost, (out, tensor)))
+        ):
             raise ValueError(f"out overlaps {name} in memory")
 
 

@@ -70,7 +70,7 @@ def matmul(
         prepared = _prepare_once(*key)
     except TypeError:
         prepared = None
-    # An option that cannot be hashed is either wrong, which the checks will say, or a policy object.
+    # An option that cannot be hashed is a policy object, or is wrong and will be named.
     device, shape, dtype, run = prepared or _prepare(*key)
     scales = checked_scale("scale_a", scale_a, device), checked_scale("scale_b", scale_b, device)
     tracked = torch.is_grad_enabled() and _needing_gradients(a, b, out, *scales)
@@ -105,7 +105,11 @@ def plan(
     `gpu` names a card to plan for, such as "h100", in place of the operands' device. No data is
     read, so the operands may be on the meta device.
     """
-    signatures = signature("a", a), signature("b", b), None if out is None else signature("out", out)
+    signatures = (
+        signature("a", a),
+        signature("b", b),
+        None if out is None else signature("out", out),
+    )
     problem = checked_problem(*signatures, out_dtype)
     checked_scale("scale_a", scale_a, a.device)
     checked_scale("scale_b", scale_b, a.device)

@@ -55,8 +55,12 @@ def run(
         typer.echo(f"{'check':<10} every element is within tolerance of the FP64 product")
         result = duel.time()
     for label, name, us in (("time", "streamk", result.ours_us), ("", result.peer, result.peer_us)):
-        typer.echo(f"{label:<10} {name:<18}{us:>12,.1f} us{result.operations / us / 1e6:>9.3g} TFLOP/s")
-    note = "" if device.type == "cuda" else " (no GPU: this is the reference executor, for checking)"
+        typer.echo(
+            f"{label:<10} {name:<18}{us:>12,.1f} us{result.operations / us / 1e6:>9.3g} TFLOP/s"
+        )
+    note = (
+        "" if device.type == "cuda" else " (no GPU: this is the reference executor, for checking)"
+    )
     typer.echo(f"{'speed-up':<10} {result.speedup:.2f}x{note}")
 
 
@@ -86,7 +90,9 @@ def bench(
         if device.type != "cuda" and names != ["host"]:
             raise ValueError("only the host class can be timed without an NVIDIA GPU")
         torch.manual_seed(seed)
-        cases = [(name, shape) for name in names for shape in CLASSES[name].shapes(name, seed, count)]
+        cases = [
+            (name, shape) for name in names for shape in CLASSES[name].shapes(name, seed, count)
+        ]
         results: dict[str, list[Result]] = {name: [] for name in names}
         for name, shape in track(cases, "Checking and timing", console=Console(stderr=True)):
             kind = CLASSES[name]

@@ -1,8 +1,8 @@
 """The cost model: how long a deal of tiles takes on a GPU, in microseconds.
 
 A schedule has up to two phases, the whole tiles and the streamed ones. Each takes as long as the
-slowest of three things, with soft corners between them: its busiest SM, the chip's power budget, and
-device memory. The launch, the last epilogue and the reduction come on top.
+slowest of its busiest SM, the chip's power budget, L2 and device memory, with soft corners between
+them. The launch and the reduction come on top.
 """
 
 import math
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .gpus import Gpu
 from .kernel_shapes import HopperShape, KernelShape
-from .problem import Problem
+from .problem import CACHE_LINE, Problem
 from .schedulers import IterationSpace, summation
 from .schedulers.policies import Deal
 from .schedulers.space import ceil_div
@@ -19,31 +19,32 @@ from .schedulers.space import ceil_div
 class Constants(NamedTuple):
     """Fitted to an H100 by tools/fit_cost_model.py. Times are in us, and sizes in MB."""
 
-    launch: float = 2.3
+    launch: float = 2.11
     # One SM
-    tensor_slowdown: float = 1.1  # over the peak rate at the peak clock
-    promoted_slowdown: float = 1.15
-    left_reread: float = 16.0  # wgmma columns that take as long as reading its left operand
-    load_per_mb: float = 12.0
-    load_latency: float = 0.8
-    step: float = 0.02
-    unit: float = 0.2
-    store_per_mb: float = 20.0
+    step: float = 0.00327
+    tensor_slowdown: float = 1.0  # over the peak rate at the peak clock
+    promoted_slowdown: float = 1.12
+    left_reread: float = 70.3  # wgmma columns that take as long as reading its left operand
+    load_per_mb: float = 3.91
+    padding_per_mb: float = 10.1  # more, for the zeros that TMA writes past an edge
+    load_latency: float = 0.627
+    miss_per_mb: float = 3.38  # for what it is the first to read from device memory
+    unit: float = 0.013
+    store_per_mb: float = 24.4
     # The chip
-    power_tensor: float = 1.1  # over the peak rate, with every SM busy
-    power_padding: float = 0.3  # what multiplying the zeros past an edge costs, of the real thing
-    power_l2_per_mb: float = 0.02
-    power_memory_per_mb: float = 0.05
-    memory_slowdown: float = 1.1
-    l2_per_mb: float = 0.15
-    l2_in_step: float = 0.5  # the share of L2 at which half the reuse between waves is lost
-    l2_out_of_step: float = 0.5  # likewise for reuse between workers at different places in K
-    corner: float = 4.0  # the norm that joins limits: the higher, the closer to their maximum
+    power_slowdown: float = 0.465  # over the peak rate, with every SM busy
+    l2_per_mb: float = 0.092
+    straddling: float = 0.131  # the extra L2 traffic of lines that do not start a cache line
+    memory_slowdown: float = 1.14
+    l2_in_step: float = 1.5  # the working set, in L2s, that loses half its reuse between waves
+    l2_out_of_step: float = 1.91  # likewise, between workers at different places in K
+    sm_corner: float = 4.64  # norms that join limits: the higher, the closer to their maximum
+    chip_corner: float = 3.0
     # Reduction
-    level: float = 1.2
-    publish_per_mb: float = 15.0
-    gather_per_mb: float = 15.0
-    partials_per_mb: float = 0.15
+    level: float = 0.968
+    publish_per_mb: float = 5.06
+    gather_per_mb: float = 7.51
+    partials_per_mb: float = 0.263
 
 
 FITTED = Constants()
@@ -52,7 +53,7 @@ FITTED = Constants()
 class Estimate(NamedTuple):
     total: float
     compute: float  # the busiest SM, or the power budget
-    memory: float
+    memory: float  # L2 or device memory
     reduction: float
 
 
@@ -68,34 +69,39 @@ class Model:
         constants: Constants = FITTED,
     ) -> None:
         # An empty problem has no steps, and is priced like the smallest.
-        self.space = space = IterationSpace(problem.m or 1, problem.n or 1, problem.k or 1, shape.tile)
-        self._gpu, self._workers, self._c = gpu, workers, constants
+        space = IterationSpace(problem.m or 1, problem.n or 1, problem.k or 1, shape.tile)
+        self.space, self._gpu, self._workers, self._c = space, gpu, workers, constants
         self._tiles, self._depth = space.tiles, space.steps_per_tile
-        tile_m, tile_n, tile_k = shape.tile
-        itemsize = problem.a.dtype.itemsize
-        # TMA loads nothing past an edge, so the average tile is what counts.
-        sides = space.m / space.tiles_m, space.n / space.tiles_n
-        panels = [side * space.k * itemsize / 1e6 for side in sides]
-        self._across_mb, self._along_mb = panels[::-1] if space.short_axis else panels
-        self._tile_mb = tile_m * tile_n * 4 / 1e6
-        self._result_mb = sides[0] * sides[1] * problem.out.dtype.itemsize / 1e6
-        self._step_mb = sum(panels) / self._depth
+        self._length = self._tiles // space.tiles_across
+        c, (tile_m, tile_n, tile_k), itemsize = constants, shape.tile, problem.a.dtype.itemsize
 
-        peak = tile_m * tile_n * tile_k * itemsize / gpu.sm_rate
-        tensor = peak * _reread_factor(shape, constants) * constants.tensor_slowdown
-        if problem.is_fp8:
-            tensor *= constants.promoted_slowdown
-        stages = getattr(shape, "stages", 4)
-        load = self._step_mb * constants.load_per_mb
-        self._step = constants.step + self._join(tensor, load, constants.load_latency / (stages - 1))
-        filled = sides[0] * sides[1] / (tile_m * tile_n)
-        self._step_energy = (
-            tensor / constants.tensor_slowdown * constants.power_tensor / gpu.sms
-        ) * (filled + (1 - filled) * constants.power_padding)
+        # TMA reads nothing past an edge, so the chip's traffic follows the average tile.
+        average = space.m / space.tiles_m, space.n / space.tiles_n
+        padding = -space.m % tile_m + -space.n % tile_n
+        panels = [side * space.k * itemsize / 1e6 for side in average]
+        self._across_mb, self._along_mb = panels[::-1] if space.short_axis else panels
+        straddles = any(
+            max(each.strides) * itemsize % CACHE_LINE for each in (problem.a, problem.b)
+        )
+        line_mb = tile_k * itemsize / 1e6 * (1 + c.straddling * straddles)
+        self._step_mb = sum(average) * line_mb
+        self._partial_mb = tile_m * tile_n * 4 / 1e6
+        self._result_mb = math.prod(average) * problem.out.dtype.itemsize / 1e6
+
+        tensor = tile_m * tile_n * tile_k * itemsize / gpu.sm_rate * _reread_factor(shape, c)
+        tensor *= c.promoted_slowdown if problem.is_fp8 else 1
+        self._step_power = tensor * c.power_slowdown / gpu.sms
+        self._step = c.step + _norm(
+            c.sm_corner,
+            tensor * c.tensor_slowdown,
+            (tile_m + tile_n) * line_mb * c.load_per_mb + padding * line_mb * c.padding_per_mb,
+            c.load_latency / (shape.stages - 1),
+        )
 
     def floor(self) -> float:
         """No deal is faster than this."""
-        return self._c.launch + self._tiles * self._depth * self._step / self._gpu.sms
+        step = _norm(self._c.chip_corner, self._step / self._gpu.sms, self._step_power)
+        return self._c.launch + self._tiles * self._depth * step
 
     def estimate(self, deal: Deal) -> Estimate:
         c, workers, depth = self._c, self._workers, self._depth
@@ -116,7 +122,8 @@ class Model:
                 memory_mb = self._out_of_step_mb(deal, band)
                 units, parts = share / depth + 1, min(ceil_div(depth - 1, share) + 1, deal.shares)
             phases.append(self._phase(deal.streamed, waves * share, waves * units, memory_mb))
-            reduction = waves * self._reduction(parts) + self._partials_time(deal)
+            traffic = deal.most_partials * self._partial_mb * c.partials_per_mb
+            reduction = waves * self._reduction_path(parts) + traffic
         time, compute, memory = map(sum, zip(*phases, strict=True))
         return Estimate(c.launch + time + reduction, compute, memory, reduction)
 
@@ -127,68 +134,58 @@ class Model:
     def _phase(self, tiles: int, steps: int, units: float, memory_mb: float) -> tuple[float, ...]:
         """(time, compute, memory) for `tiles`, of which the busiest SM runs `steps` in `units`."""
         c, all_steps = self._c, tiles * self._depth
-        sm = steps * self._step + units * (c.unit + self._result_mb * c.store_per_mb)
-        l2_mb = all_steps * self._step_mb
+        misses = memory_mb * steps / all_steps * c.miss_per_mb
+        sm = _norm(c.sm_corner, steps * self._step, misses)
+        sm += units * (c.unit + self._result_mb * c.store_per_mb)
         memory_mb += tiles * self._result_mb * self._lost(self._tiles * self._result_mb, 1)
-        power = (
-            all_steps * self._step_energy
-            + l2_mb * c.power_l2_per_mb
-            + memory_mb * c.power_memory_per_mb
-        )
-        compute = self._join(sm, power)
-        memory = self._join(memory_mb * 1e6 / self._gpu.bandwidth * c.memory_slowdown, l2_mb * c.l2_per_mb)
-        return self._join(compute, memory), compute, memory
+        power = all_steps * self._step_power
+        l2 = all_steps * self._step_mb * c.l2_per_mb
+        device = memory_mb * 1e6 / self._gpu.bandwidth * c.memory_slowdown
+        return _norm(c.chip_corner, sm, power, l2, device), max(sm, power), max(l2, device)
 
     def _footprint(self, tiles: float, band: int) -> tuple[float, float]:
         """The panels that consecutive tiles touch, in MB: across their bands, and along them."""
-        length = self._tiles / self.space.tiles_across
-        return max(min(band, tiles), tiles / length) * self._across_mb, tiles / band * self._along_mb
+        across = max(min(band, tiles), tiles / self._length)
+        return across * self._across_mb, tiles / band * self._along_mb
 
     def _in_step_mb(self, tiles: int, band: int, waves: int) -> float:
-        """A wave reads its panels once. The next may find the band's, and the next band the rest."""
+        """A wave reads its panels once. The next may find the band's; the next band, the rest."""
         across, along = self._footprint(tiles, band)
         wave_across, wave_along = self._footprint(tiles / waves, band)
-        share = self._c.l2_in_step
-        again = max(waves * wave_across - across, 0) * self._lost(wave_across + wave_along, share)
-        once = min(along, self._tiles / self.space.tiles_across * self._along_mb)
-        return across + again + once + (along - once) * self._lost(once + wave_across, share)
+        size = self._c.l2_in_step
+        again = max(waves * wave_across - across, 0) * self._lost(wave_across + wave_along, size)
+        once = min(along, self._length * self._along_mb)
+        return across + again + once + (along - once) * self._lost(once + wave_across, size)
 
     def _out_of_step_mb(self, deal: Deal, band: int) -> float:
         """Only a gang reads a panel at once. The others find it if L2 has kept it."""
         across, along = self._footprint(deal.streamed, band)
-        share = self._c.l2_out_of_step
-        across_again = max(deal.streamed * self._across_mb - across, 0)
-        along_again = max(deal.groups * self._along_mb - along, 0)
-        between = across + along * min(1, deal.groups / deal.shares) / math.sqrt(deal.groups)
-        return (
-            across
-            + along
-            + across_again * self._lost(between, share)
-            + along_again * self._lost(across + along, share)
+        size = self._c.l2_out_of_step
+        across_again = max(deal.streamed * self._across_mb - across, 0) * self._lost(across, size)
+        along_again = max(deal.groups * self._along_mb - along, 0) * self._lost(
+            across + along, size
         )
+        return across + along + across_again + along_again
 
-    def _lost(self, megabytes: float, share: float) -> float:
-        """The part of its reuse that a working set of this size loses."""
-        pressure = (megabytes * 1e6 / (share * self._gpu.l2_bytes)) ** 2
+    def _lost(self, megabytes: float, l2s: float) -> float:
+        """The part of its reuse that a working set loses, given the size that loses half."""
+        pressure = (megabytes * 1e6 / (l2s * self._gpu.l2_bytes)) ** 2
         return pressure / (1 + pressure)
 
-    def _reduction(self, parts: int) -> float:
-        """The path from a tile's deepest partial to its finisher."""
+    def _reduction_path(self, parts: int) -> float:
+        """From a tile's deepest partial to its finisher."""
         c, tile = self._c, self.space.tile
         levels = summation.levels(parts, tile)
         gathered = min(parts - 1, levels * summation.fan_in(tile))
-        publish = c.level + self._tile_mb * c.publish_per_mb
-        return levels * publish + gathered * self._tile_mb * c.gather_per_mb
+        publish = c.level + self._partial_mb * c.publish_per_mb
+        return levels * publish + gathered * self._partial_mb * c.gather_per_mb
 
-    def _partials_time(self, deal: Deal) -> float:
-        return deal.most_partials * self._tile_mb * self._c.partials_per_mb
 
-    def _join(self, first: float, second: float, third: float = 0.0) -> float:
-        power = self._c.corner
-        return float((first**power + second**power + third**power) ** (1 / power))
+def _norm(power: float, *limits: float) -> float:
+    return float(sum(limit**power for limit in limits) ** (1 / power))
 
 
 def _reread_factor(shape: KernelShape, constants: Constants) -> float:
     """Every wgmma reads the left operand from shared memory, which a narrow one cannot hide."""
     widths = shape.widths if isinstance(shape, HopperShape) else shape.tile[1:2]
-    return sum(max(width, (width + 4 * constants.left_reread) / 2) for width in widths) / sum(widths)
+    return sum(max(width, (width + constants.left_reread) / 2) for width in widths) / sum(widths)

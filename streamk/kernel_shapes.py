@@ -1,6 +1,5 @@
-"""The tiles that each kernel is built for, and how it spends registers and shared memory on them."""
+"""The tiles that each kernel is built for, and how it lays them on warps and shared memory."""
 
-import functools
 from dataclasses import dataclass
 
 from .schedulers.space import Tile
@@ -45,28 +44,52 @@ class PortableShape:
 
 @dataclass(frozen=True)
 class ReferenceShape:
-    """The reference executor runs any tile."""
+    """The reference executor runs any tile. It is priced as a kernel of this many stages."""
 
     tile: Tile
+    stages: int = 4
 
 
 KernelShape = HopperShape | PortableShape | ReferenceShape
 
 
-def hopper_shape(
-    consumers: int, rows: int, width: int, step_bytes: int, itemsize: int, swapped: bool, kib: int
-) -> HopperShape:
-    """The shape with as many stages as fit in `kib` KiB of shared memory."""
-    widths = tuple(1 << bit for bit in reversed(range(9)) if width >> bit & 1)
-    stages = kib * 1024 // ((consumers * rows + width) * step_bytes)
-    return HopperShape(consumers, rows, widths, step_bytes // itemsize, stages, swapped)
+# Chosen by a sweep, to lose least against a far larger family. With 16 or fewer for a dtype, all M
+# together need at most 16 kernels. No two have the same tile, so a tile names its shape.
+_HOPPER_16_BIT = (
+    HopperShape(1, 64, (16,), 256, stages=5, swapped=True),
+    HopperShape(1, 64, (32,), 128, stages=8, swapped=True),
+    HopperShape(1, 64, (32, 16), 128, stages=7, swapped=True),
+    HopperShape(1, 64, (64,), 128, stages=6, swapped=True),
+    HopperShape(2, 64, (64, 16), 64, stages=8, swapped=True),
+    HopperShape(2, 64, (64, 32), 64, stages=7, swapped=True),
+    HopperShape(2, 64, (128, 32), 64, stages=5, swapped=True),
+    HopperShape(2, 64, (128, 64), 64, stages=5, swapped=True),
+    HopperShape(2, 64, (128, 64, 32), 64, stages=4, swapped=True),
+    HopperShape(2, 128, (128, 32), 64, stages=4, swapped=True),
+    HopperShape(2, 64, (64,), 64, stages=8),
+    HopperShape(2, 64, (128,), 64, stages=6),
+    HopperShape(2, 64, (128, 32), 64, stages=5),
+    HopperShape(2, 64, (128, 64), 64, stages=5),
+    HopperShape(2, 64, (256,), 64, stages=4),
+    HopperShape(3, 64, (128, 64), 64, stages=4),
+)
+# A step is one promotion interval, and registers must hold the sum and its widest piece again.
+_HOPPER_FP8 = (
+    HopperShape(1, 64, (16,), 128, stages=10, swapped=True),
+    HopperShape(1, 64, (32,), 128, stages=8, swapped=True),
+    HopperShape(1, 64, (64,), 128, stages=12, swapped=True),
+    HopperShape(2, 64, (64,), 128, stages=8, swapped=True),
+    HopperShape(3, 64, (64,), 128, stages=6, swapped=True),
+    HopperShape(2, 64, (64, 32), 128, stages=7, swapped=True),
+    HopperShape(2, 64, (128, 32), 128, stages=5, swapped=True),
+    HopperShape(2, 64, (128,), 128, stages=6),
+    HopperShape(2, 64, (128, 64), 128, stages=5),
+    HopperShape(2, 64, (128, 128), 128, stages=4),
+)
 
 
-@functools.cache
 def hopper_shapes(itemsize: int) -> tuple[HopperShape, ...]:
-    if itemsize == 1:
-        return tuple(hopper_shape(*r[:3], 128, 1, *r[3:]) for r in [(1,64,16,True,100),(1,64,64,True,200),(2,64,128,False,208),(2,64,144,True,208),(3,64,96,False,200)]) + (HopperShape(2,64,(128,128),128,4),)
-    return tuple(hopper_shape(*r[:4], 2, *r[4:]) for r in [(1,64,16,256,True,100),(1,64,32,256,True,100),(1,64,64,256,True,200),(2,64,128,128,False,208),(2,64,144,128,True,208),(2,64,112,128,True,208),(2,64,256,128,False,208),(3,64,192,128,False,200),(2,128,160,128,False,208)])
+    return _HOPPER_FP8 if itemsize == 1 else _HOPPER_16_BIT
 
 
 def portable_shapes(itemsize: int) -> tuple[PortableShape, ...]:

@@ -88,9 +88,13 @@ def _rank(
         for policy, splits in choices(model.space, workers, options):
             deal = policies.deal(model.space, workers, policy, splits)
             estimate = model.estimate(deal)
-            excess = max(deal.most_partials * shape.tile[0] * shape.tile[1] * 4 - WORKSPACE_LIMIT, 0)
+            excess = max(
+                deal.most_partials * shape.tile[0] * shape.tile[1] * 4 - WORKSPACE_LIMIT, 0
+            )
             best = best if excess else min(best, estimate.total)
-            ranked.append(((excess, estimate.total), Candidate(estimate, shape, policy, splits, deal)))
+            ranked.append(
+                ((excess, estimate.total), Candidate(estimate, shape, policy, splits, deal))
+            )
     return tuple(candidate for _, candidate in sorted(ranked, key=lambda pair: pair[0]))
 
 
@@ -113,4 +117,6 @@ def choices(
         if ragged:
             equal_parts = "split_k" if space.tiles < workers else "hybrid_one_tile"
             yield from ((equal_parts, count) for count in parts)
-            yield from ((name, None) for name in POLICIES if name not in ("data_parallel", "split_k"))
+            yield from (
+                (name, None) for name in POLICIES if name not in ("data_parallel", "split_k")
+            )

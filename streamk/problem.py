@@ -8,7 +8,7 @@ from .schedulers.space import ceil_div
 
 # TMA and vector loads need addresses and pitches that are multiples of this many bytes.
 ALIGNMENT = 16
-_CACHE_LINE = 128
+CACHE_LINE = 128
 
 
 class Matrix(NamedTuple):
@@ -20,7 +20,7 @@ class Matrix(NamedTuple):
     @classmethod
     def packed(cls, dtype: Dtype, shape: tuple[int, int], axis: int) -> "Matrix":
         """A matrix that is contiguous along `axis`, with every line starting a cache line."""
-        pitch = ceil_div(shape[axis] * dtype.itemsize, _CACHE_LINE) * _CACHE_LINE // dtype.itemsize
+        pitch = ceil_div(shape[axis] * dtype.itemsize, CACHE_LINE) * CACHE_LINE // dtype.itemsize
         return cls(dtype, shape, (pitch, 1) if axis else (1, pitch))
 
     @property

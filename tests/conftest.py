@@ -10,7 +10,11 @@ import streamk
 from streamk import calls
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -75,7 +75,11 @@ def interpreting():
         # Overflow checks would triple the work, for assertions that only a debug build keeps.
         unchecked = interpreter.InterpreterOptions(sanitize_overflow=False)
         scope.set_attr(interpreter.interpreter_builder, "options", unchecked)
-        for name, repair in ("cast_impl", convert), ("create_fp_to_fp", convert), ("create_dot", dot):
+        for name, repair in (
+            ("cast_impl", convert),
+            ("create_fp_to_fp", convert),
+            ("create_dot", dot),
+        ):
             scope.set_attr(builder, name, repair)
         with np.errstate(all="ignore"):
             yield

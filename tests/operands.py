@@ -50,4 +50,6 @@ def exact(a, b, dtype=FP32):
 
 
 def assert_exact(c, a, b, note=None):
-    torch.testing.assert_close(c, exact(a, b, c.dtype), rtol=0, atol=0, msg=lambda m: f"{note}: {m}")
+    torch.testing.assert_close(
+        c, exact(a, b, c.dtype), rtol=0, atol=0, msg=lambda m: f"{note}: {m}"
+    )

@@ -71,4 +71,6 @@ def test_classes_draw_their_shapes_from_the_seed():
     assert shapes("waves") == shapes("waves") != shapes("waves", seed=1)
     assert all(m <= 64 and n % 128 == k % 512 == 0 for m, n, k in shapes("decode"))
     assert all(n % 8 or k % 8 for _, n, k in shapes("ragged"))
-    assert all(3072 <= size <= 8192 and size % 128 == 0 for shape in shapes("large") for size in shape)
+    assert all(
+        3072 <= size <= 8192 and size % 128 == 0 for shape in shapes("large") for size in shape
+    )

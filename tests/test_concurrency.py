@@ -76,7 +76,9 @@ def test_a_graph_outlives_the_cache_of_plans(gpu_executor):
     graph = job.captured()
     calls._prepare_once.cache_clear()
     torch.cuda.empty_cache()
-    litter = [resident.upload(torch.full((200, 12), -1).int().numpy(), job.a.device) for _ in range(50)]
+    litter = [
+        resident.upload(torch.full((200, 12), -1).int().numpy(), job.a.device) for _ in range(50)
+    ]
     for _ in range(10):
         graph.replay()
     assert job.is_right()

@@ -144,7 +144,12 @@ def test_the_sum_is_scaled_before_it_is_narrowed(executor):
 def test_each_call_follows_its_own_scales(executor):
     a, b = pair(20, 70, 300, PAIRS["fp8"], device=executor.device)
     half = torch.full((1, 1), 0.5, device=executor.device)
-    for scale_a, scale_b, product in [(2, None, 2), (0.25, -2.0, -0.5), (half, 3, 1.5), (0, half, 0)]:
+    for scale_a, scale_b, product in [
+        (2, None, 2),
+        (0.25, -2.0, -0.5),
+        (half, 3, 1.5),
+        (0, half, 0),
+    ]:
         c = executor.matmul(a, b, scale_a=scale_a, scale_b=scale_b, splits=2, out_dtype=FP32)
         assert torch.equal(c, exact(a, b) * product)
 

@@ -30,7 +30,9 @@ def scattered(space, workers):
     for tile in np.ndindex(space.tiles_m, space.tiles_n):
         inner = np.flatnonzero(generator.random(space.steps_per_tile - 1) < 0.5) + 1
         cuts = [0, *inner, space.steps_per_tile]
-        units += [(generator.integers(workers), *tile, *cuts[i : i + 2]) for i in range(len(inner) + 1)]
+        units += [
+            (generator.integers(workers), *tile, *cuts[i : i + 2]) for i in range(len(inner) + 1)
+        ]
     return generator.permutation(units)
 
 
@@ -182,7 +184,11 @@ def test_a_schedule_cannot_be_edited():
     [
         ([(0, 0, 0, 0, 4)], ValueError, r"step 0 of tile \(0, 1\) is never run"),
         ([(0, 0, 0, 0, 4), (1, 0, 1, 0, 3)], ValueError, r"step 3 of tile \(0, 1\) is never run"),
-        ([(0, 0, 0, 0, 4), (1, 0, 1, 0, 4), (0, 0, 0, 2, 3)], ValueError, "step 2 .* more than once"),
+        (
+            [(0, 0, 0, 0, 4), (1, 0, 1, 0, 4), (0, 0, 0, 2, 3)],
+            ValueError,
+            "step 2 .* more than once",
+        ),
         ([], ValueError, "never run"),
         ([(2, 0, 0, 0, 4)], ValueError, "0 <= worker < 2"),
         ([(0, 1, 0, 0, 4)], ValueError, "0 <= tile_m < 1"),

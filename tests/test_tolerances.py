@@ -69,7 +69,14 @@ def test_nan_and_infinity_pass_only_where_they_are_due():
     right = streamk.matmul(a, b)
     assert right[3].isinf().all()
     assert_close(right, a, b)
-    for row, value in [(0, math.nan), (0, math.inf), (1, 1), (2, 1), (2, -math.inf), (3, -math.inf)]:
+    for row, value in [
+        (0, math.nan),
+        (0, math.inf),
+        (1, 1),
+        (2, 1),
+        (2, -math.inf),
+        (3, -math.inf),
+    ]:
         c = right.clone()
         c[row, 0] = value
         with pytest.raises(AssertionError, match=rf"c\[{row}, 0\]"):

@@ -1,4 +1,4 @@
-"""Kernel variants that cover every pair of settings: compiled for sm_90, and run if there is one."""
+"""Kernel variants that cover every pair of settings: compiled for sm_90, and run on one."""
 
 import itertools
 import random
@@ -73,7 +73,9 @@ def test_variant(name, case):
     out, storage = among_nans((464, 592), case["out_dtype"], case["out_layout"], device)
     plan = streamk.plan(a, b, "h100", executor=name, out=out, **options)
     assert plan.repacks == (None, None)
-    kernel = build.compile_variant({"hopper": hopper, "portable": portable}[name].Variant.of(plan), SM_90)
+    kernel = build.compile_variant(
+        {"hopper": hopper, "portable": portable}[name].Variant.of(plan), SM_90
+    )
     assert kernel.metadata.shared <= HOPPER_SHARED_BYTES
     if name == "hopper":
         assert "wgmma.mma_async" in kernel.asm["ptx"]

@@ -1,1 +1,1 @@
-"""`streamk bench`: the public call against stock PyTorch, on classes of shapes drawn from a seed."""
+"""`streamk bench`: the public call against stock PyTorch, on shapes drawn from a seed."""

@@ -37,7 +37,9 @@ class Result(NamedTuple):
     def h100_limit_us(self) -> float:
         problem = self.plan.problem
         moved = problem.a.nbytes + problem.b.nbytes + problem.out.nbytes
-        return _LAUNCH + max(self.operations / _OPERATIONS[problem.a.dtype.itemsize], moved / _BYTES)
+        return _LAUNCH + max(
+            self.operations / _OPERATIONS[problem.a.dtype.itemsize], moved / _BYTES
+        )
 
 
 class Duel:
@@ -52,7 +54,7 @@ class Duel:
         scales = {"scale_a": self._one, "scale_b": self._one} if dtype.itemsize == 1 else {}
         self._options = {**scales, **options}
         self._first = self._operands()
-        self.plan = plan(*self._first, **self._options)
+        self.plan = plan(self._first[0], self._first[1], **self._options)
 
     def check(self) -> None:
         assert_close(matmul(*self._first, **self._options), *self._first, **self._options)
@@ -64,9 +66,12 @@ class Duel:
         if eager or self._device.type != "cuda":
             timers = [timing.Eager(each, self._first).microseconds for each in contenders]
         else:
-            sets = timing.operand_sets(self._first, self._operands)
+            sets = self.operand_sets()
             timers = [timing.Replay(each, sets).microseconds for each in contenders]
         return Result(self.plan, name, *timing.interleave(timers))
+
+    def operand_sets(self) -> list[timing.Operands]:
+        return timing.operand_sets(self._first, self._operands)
 
     def _operands(self) -> timing.Operands:
         m, n, k = self._shape
@@ -77,7 +82,7 @@ class Duel:
         return a, b if self._b_row_major else b.T
 
     def _peer(self) -> tuple[str, timing.Contender]:
-        """The stock call at equal accuracy, or the nearest thing to it that takes these operands."""
+        """The stock call at equal accuracy, or the nearest one that takes these operands."""
         if self._dtype.itemsize == 2:
             return "torch.mm", torch.mm
         _, n, k = self._shape

@@ -65,7 +65,9 @@ def _consume(common, lane: gl.constexpr, variant: gl.constexpr):
         open_slot(unit, workspace, offsets, lane, variant)
         pieces, cursor = multiply(unit, pipeline, cursor, lane, variant)
         following = read_unit(table, unit.next_row)
-        flats = gather([flatten(piece) for piece in pieces], unit, workspace, offsets, lane, variant)
+        flats = gather(
+            [flatten(piece) for piece in pieces], unit, workspace, offsets, lane, variant
+        )
         if unit.slot >= 0:
             publish(flats, unit, workspace, offsets, lane, variant)
         else:

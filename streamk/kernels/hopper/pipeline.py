@@ -47,7 +47,9 @@ def make_pipeline(left, rights, variant: gl.constexpr):
 @gluon.jit
 def allocate_blocks(descriptor, count: gl.constexpr):
     block: gl.constexpr = descriptor.block_type.shape
-    return gl.allocate_shared_memory(descriptor.dtype, [count, block[0], block[1]], descriptor.layout)
+    return gl.allocate_shared_memory(
+        descriptor.dtype, [count, block[0], block[1]], descriptor.layout
+    )
 
 
 @gluon.jit

@@ -1,0 +1,103 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from operands import BF16, E4M3, POLICIES, REDUCTIONS, pair
+
+import streamk
+from streamk import cost, gpus
+from streamk.kernel_shapes import hopper_shapes
+
+sizes = st.floats(0, 15).map(lambda power: round(2**power))
+
+
+def plan(m, n, k, dtype=BF16, gpu="h100", **options):
+    a, w = (torch.empty(rows, k, dtype=dtype, device="meta") for rows in (m, n))
+    return streamk.plan(a, w.T, gpu, **options)
+
+
+def test_full_waves_are_not_cut():
+    assert plan(12 * 128, 44 * 256, 4096, tile=(128, 256, 64)).policy == "data_parallel"
+
+
+def test_a_deep_product_is_spread_over_the_chip():
+    schedule = plan(256, 256, 65536).schedule
+    assert schedule.max_workers_per_tile > 4
+    assert schedule.efficiency > 0.9
+
+
+def test_a_nearly_empty_last_wave_is_shared_out():
+    assert plan(7 * 128, 19 * 256, 16384, tile=(128, 256, 64)).schedule.efficiency > 0.9
+
+
+def test_small_m_swaps_the_operands():
+    chosen = plan(3, 8192, 8192)
+    assert chosen.kernel_shape.swapped
+    assert chosen.tile[0] == 16
+
+
+@given(sizes, sizes, sizes, st.sampled_from(POLICIES), st.sampled_from(REDUCTIONS), st.booleans())
+def test_the_workspace_stays_under_64_mb(m, n, k, policy, reduction, fp8):
+    chosen = plan(m, n, k, E4M3 if fp8 else BF16, policy=policy, reduction=reduction)
+    assert chosen.workspace_bytes < 63e6
+    assert policy in ("auto", chosen.policy)
+
+
+@given(sizes, sizes, sizes)
+def test_pruning_never_loses_the_best_candidate(m, n, k):
+    best = min(
+        plan(m, n, k, tile=each.tile).candidates[0].estimate.total for each in hopper_shapes(2)
+    )
+    assert plan(m, n, k).candidates[0].estimate.total == best
+
+
+@pytest.mark.parametrize("shape", [(1, 28672, 8192), (4096, 4096, 4096), (300, 5120, 13824)])
+def test_no_prediction_beats_the_hardware(shape):
+    chosen, (m, n, k) = plan(*shape), shape
+    gpu = gpus.H100
+    limit = max(2 * m * n * k / (gpu.sms * gpu.sm_rate), 2 * (m + n) * k / gpu.bandwidth)
+    assert limit < chosen.candidates[0].estimate.total < 2 * limit + cost.FITTED.launch
+
+
+def test_the_cpu_follows_an_h100s_schedule():
+    a, b = pair(100, 1024, 4096)
+    cpu, h100 = streamk.plan(a, b), streamk.plan(a, b, "h100")
+    assert (cpu.executor, h100.executor) == ("reference", "hopper")
+    assert (cpu.schedule.units == h100.schedule.units).all()
+
+
+def test_other_gpus_get_the_portable_kernel():
+    chosen = plan(1000, 1000, 1000, gpu="a100")
+    assert (chosen.executor, chosen.workers) == ("portable", 108)
+
+
+@pytest.mark.parametrize("layouts", ["RR", "RC", "CR", "CC"])
+def test_only_operands_that_wgmma_cannot_read_are_repacked(layouts):
+    def repacks(*arguments):
+        return streamk.plan(*pair(40, 50, 60, *arguments), "h100").repacks
+
+    assert repacks((BF16, BF16), layouts) == (None, None)
+    assert None not in repacks((BF16, BF16), layouts.lower())
+    assert repacks((E4M3, E4M3), layouts) == ({"C": 1}.get(layouts[0]), {"R": 0}.get(layouts[1]))
+
+
+def test_a_plan_says_what_and_why():
+    chosen = plan(1100, 4096, 14337)
+    text = str(chosen)
+    assert all(word in text for word in ("hopper", chosen.policy, "data_parallel", "why", "repack"))
+    assert "x".join(map(str, chosen.tile)) in text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gpu": "tpu"}, "unknown gpu 'tpu'.*h100"),
+        ({"tile": (7, 7, 7)}, r"no tile \(7, 7, 7\).*\(128, 256, 64\)"),
+        ({"tile": (128, 256, 64), "executor": "portable"}, r"no tile.*\(128, 128, 64\)"),
+        ({"gpu": "a100", "executor": "hopper"}, "does not run on A100"),
+        ({"gpu": "a100", "dtype": E4M3}, "needs compute capability 8.9"),
+    ],
+)
+def test_what_a_gpu_lacks_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        plan(64, 64, 64, **options)
