@@ -85,7 +85,9 @@ class Plan:
             f"units, {self.workers} workers, {schedule.efficiency:.1%} efficient",
             "reduction": f"{self.reduction}: {cut:,} cut tiles, at most "
             f"{schedule.max_workers_per_tile} workers a tile, "
-            f"{self.workspace_bytes / 1e6:.1f} MB of partials",
+            f"{self.workspace_bytes / 1e6:.1f} MB of partials"
+            if cut
+            else "none: no tile is shared",
         }
         copied = [name for name, axis in zip("ab", self.repacks, strict=True) if axis is not None]
         if copied:

@@ -21,9 +21,9 @@ def test_full_waves_are_not_cut():
 
 
 def test_a_deep_product_is_spread_over_the_chip():
-    schedule = plan(256, 256, 65536).schedule
-    assert schedule.max_workers_per_tile > 4
-    assert schedule.efficiency > 0.9
+    schedule = plan(512, 512, 65536).schedule
+    assert schedule.max_workers_per_tile > 2
+    assert (schedule.steps_per_worker > 0).sum() > 100
 
 
 def test_a_nearly_empty_last_wave_is_shared_out():

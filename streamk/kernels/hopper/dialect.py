@@ -1,7 +1,6 @@
 """Gluon under one set of names for Triton 3.6 to 3.9, and the PTX that it lacks."""
 
 import inspect
-import sys
 from typing import Any
 
 from triton.backends.nvidia import driver
@@ -13,10 +12,6 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-
-# Triton 3.9 never releases its layout classes, and at exit prints all that they lead to as leaked.
-# Python empties the modules that are still referred to by then, which leaves nothing to print.
-gl.BlockedLayout._modules = [each for name, each in sys.modules.copy().items() if "triton." in name]
 
 _UNUSED = (None,) * (len(inspect.signature(driver.make_tensordesc_arg).parameters) - 2)
 
