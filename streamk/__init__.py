@@ -5,13 +5,21 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from . import schedulers, testing
+    from .activations import Activation
     from .calls import matmul, plan
     from .plans import Plan
+    from .quantization import quantize
 
-__all__ = ["Plan", "matmul", "plan", "schedulers", "testing"]
+__all__ = ["Activation", "Plan", "matmul", "plan", "quantize", "schedulers", "testing"]
 
 # Names load on first use, so that scheduling does not import torch.
-_HOMES = {"matmul": "calls", "plan": "calls", "Plan": "plans"}
+_HOMES = {
+    "matmul": "calls",
+    "plan": "calls",
+    "Plan": "plans",
+    "Activation": "activations",
+    "quantize": "quantization",
+}
 
 
 def __getattr__(name: str) -> object:

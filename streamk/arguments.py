@@ -1,22 +1,87 @@
 """The checks on a call's tensors, which all come before any launch."""
 
-import math
 import numbers
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from . import dtypes
-from .problem import ALIGNMENT, Matrix, Problem
-from .schedulers.space import MAX_DIMENSION
+from .activations import Activation, check_activation
+from .aliasing import overlaps_itself
+from .dtypes import PROMOTION_INTERVAL, Dtype
+from .inputs import Inputs
+from .problem import ALIGNMENT, Matrix, Problem, Scale
+from .schedulers.space import MAX_DIMENSION, ceil_div
 
 # All that a plan depends on in a tensor: dtype, shape, strides, device, and whether it is aligned.
 Signature = tuple[torch.dtype, torch.Size, tuple[int, ...], torch.device, bool]
+Multiplier = float | torch.Tensor | None
 
 
-def signature(name: str, tensor: torch.Tensor) -> Signature:
+class Call(NamedTuple):
+    """All that a plan depends on in the data of a call. It is quick to make and to hash."""
+
+    a: Signature
+    b: Signature
+    out: Signature | None
+    scale_a: Signature | None
+    scale_b: Signature | None
+    bias: Signature | None
+    residual: Signature | None
+    scale_out: Signature | type | None
+    activation: str | Activation | None
+    out_dtype: torch.dtype | None
+    ignores_residual: bool
+    tf32: bool
+
+
+def read_call(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: Multiplier = None,
+    scale_b: Multiplier = None,
+    bias: torch.Tensor | None = None,
+    activation: str | Activation | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    residual: torch.Tensor | None = None,
+    scale_out: Multiplier = None,
+    out_dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+) -> tuple[tuple[Any, ...], Inputs]:
+    """The fields of a `Call`, and the data that changes from one such call to the next."""
+    factor = alpha if type(alpha) is float else _number("alpha", alpha)
+    beta = beta if type(beta) is float else _number("beta", beta)
+    if scale_a is not None and not isinstance(scale_a, torch.Tensor):
+        factor, scale_a = factor * _number("scale_a", scale_a, " or a tensor"), None
+    if scale_b is not None and not isinstance(scale_b, torch.Tensor):
+        factor, scale_b = factor * _number("scale_b", scale_b, " or a tensor"), None
+    out_scale: Signature | type | None = None
+    if scale_out is not None and isinstance(scale_out, torch.Tensor):
+        out_scale = signature("scale_out", scale_out)
+    elif scale_out is not None:
+        out_scale, scale_out = float, _number("scale_out", scale_out, " or a tensor")
+    left = signature("a", a)
+    call = (
+        left,
+        signature("b", b),
+        None if out is None else signature("out", out),
+        None if scale_a is None else signature("scale_a", scale_a),
+        None if scale_b is None else signature("scale_b", scale_b),
+        None if bias is None else signature("bias", bias),
+        None if residual is None else signature("residual", residual),
+        out_scale,
+        activation,
+        out_dtype,
+        beta == 0,
+        left[0] is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
+    )
+    # As in BLAS, beta = 0 hides even a NaN in the residual.
+    kept = residual if beta else None
+    return call, Inputs(a, b, factor, scale_a, scale_b, bias, beta, kept, scale_out)
+
+
+def signature(name: str, tensor: object) -> Signature:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
     try:
@@ -28,70 +93,45 @@ def signature(name: str, tensor: torch.Tensor) -> Signature:
     return tensor.dtype, tensor.shape, strides, tensor.device, address % ALIGNMENT == 0
 
 
-def checked_problem(
-    a: Signature, b: Signature, out: Signature | None, out_dtype: torch.dtype | None
-) -> Problem:
-    left, right = _matrix("a", a, dtypes.OPERANDS), _matrix("b", b, dtypes.OPERANDS)
-    if left.shape[1] != right.shape[0]:
+def checked_problem(call: Call) -> Problem:
+    a, b = checked_matrix("a", call.a), checked_matrix("b", call.b)
+    (m, k), n = a.shape, b.shape[1]
+    if k != b.shape[0]:
         raise ValueError(
-            f"the shapes do not fit: a is {left.shape} and b is {right.shape}, "
-            f"and K is {left.shape[1]} in one and {right.shape[0]} in the other"
+            f"the shapes do not fit: a is {a.shape} and b is {b.shape}, "
+            f"and K is {k} in one and {b.shape[0]} in the other"
         )
-    is_fp8 = left.dtype.itemsize == right.dtype.itemsize == 1
-    if left.dtype != right.dtype and not is_fp8:
-        raise TypeError(f"a and b must have one dtype, or both be FP8, not {a[0]} and {b[0]}")
-    for name, other in (("b", b), ("out", out)):
-        if other is not None and other[3] != a[3]:
-            raise ValueError(f"tensors must be on one device: a is on {a[3]}, {name} on {other[3]}")
-    shape = left.shape[0], right.shape[1]
-    dtype = dtypes.BF16 if is_fp8 else left.dtype
-    if out_dtype is not None:
-        dtype = dtypes.from_torch("out_dtype", out_dtype, dtypes.OUTPUTS)
-    if out is None:
-        return Problem(left, right, Matrix(dtype, shape, (shape[1], 1)))
-    if out_dtype not in (None, out[0]):
-        raise TypeError(f"out is {out[0]}, but out_dtype is {out_dtype}")
-    result = _matrix("out", out, dtypes.OUTPUTS)
-    if result.shape != shape:
-        raise ValueError(f"out must have shape {shape}, not {result.shape}")
-    if _overlaps_itself(result):
-        raise ValueError(f"out's elements overlap each other: its strides are {result.strides}")
-    return Problem(left, right, result)
+    wide = {each.dtype for each in (a, b) if not each.dtype.is_fp8}
+    if len(wide) > 1 or (dtypes.FP32 in wide and a.dtype != b.dtype):
+        raise TypeError(
+            f"a and b must have one dtype, or be FP8 beside FP8, FP16 or BF16, "
+            f"not {call.a[0]} and {call.b[0]}"
+        )
+    for name, tensor in zip(call._fields, call, strict=True):
+        if isinstance(tensor, tuple) and name not in ("activation", "out_dtype"):
+            _check_device(name, tensor, call.a[3])
+    check_activation(call.activation)
+    if call.activation == "swiglu" and n % 2:
+        raise ValueError(f"swiglu takes b as [gate, up] side by side, so N must be even, not {n}")
+    shape = m, n // 2 if call.activation == "swiglu" else n
+    residual = call.residual and _shaped("residual", call.residual, shape, dtypes.WIDE)
+    if isinstance(call.scale_out, tuple):
+        _scale("scale_out", call.scale_out, {})
+    return Problem(
+        a,
+        b,
+        _out(call, shape, wide.pop() if wide else dtypes.BF16),
+        call.scale_a and _operand_scale("scale_a", call.scale_a, m, k),
+        call.scale_b and _operand_scale("scale_b", call.scale_b, n, k),
+        call.bias and _bias(call.bias, n),
+        call.activation,
+        None if call.ignores_residual else residual,
+        Scale if isinstance(call.scale_out, tuple) else call.scale_out,
+        call.tf32,
+    )
 
 
-def checked_scale(name: str, scale: object, device: torch.device) -> float | torch.Tensor:
-    if scale is None:
-        return 1.0
-    if isinstance(scale, numbers.Real):
-        return float(scale)
-    if not isinstance(scale, torch.Tensor):
-        raise TypeError(f"{name} must be a number or a tensor, not {type(scale).__name__}")
-    dtype, shape, _, place, _ = signature(name, scale)
-    if dtype != torch.float32:
-        raise TypeError(f"{name} must be torch.float32, not {dtype}")
-    if scale.numel() != 1:
-        raise ValueError(f"{name} must have one element, not shape {tuple(shape)}")
-    if place != device:
-        raise ValueError(f"tensors must be on one device: a is on {device}, {name} on {place}")
-    return scale
-
-
-def check_apart(out: torch.Tensor, **inputs: torch.Tensor | float) -> None:
-    """Raise if `out` shares a byte with an input. Views that only interleave are fine."""
-    begin, end = _extent(out)
-    for name, tensor in inputs.items():
-        if isinstance(tensor, float):
-            continue
-        other_begin, other_end = _extent(tensor)
-        if (
-            begin < other_end
-            and other_begin < end
-            and np.shares_memory(*map(_ghost, (out, tensor)))
-        ):
-            raise ValueError(f"out overlaps {name} in memory")
-
-
-def _matrix(name: str, tensor: Signature, allowed: tuple[dtypes.Dtype, ...]) -> Matrix:
+def checked_matrix(name: str, tensor: Signature, allowed: tuple[Dtype, ...] = dtypes.ALL) -> Matrix:
     dtype, shape, strides, _, aligned = tensor
     if len(shape) != 2:
         raise ValueError(f"{name} must have 2 dimensions, not shape {tuple(shape)}")
@@ -101,30 +141,71 @@ def _matrix(name: str, tensor: Signature, allowed: tuple[dtypes.Dtype, ...]) -> 
     return Matrix(element, (shape[0], shape[1]), (strides[0], strides[1]), aligned)
 
 
-def _overlaps_itself(matrix: Matrix) -> bool:
-    (rows, columns), (down, across) = matrix.shape, matrix.strides
-    if rows * columns <= 1:
-        return False
-    # The shortest walk that returns to an address: across / common rows, down / common columns.
-    common = math.gcd(down, across) or 1
-    return across // common < rows and down // common < columns
+def _number(name: str, value: object, alternative: str = "") -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number{alternative}, not {type(value).__name__}")
+    return float(value)
 
 
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    """The addresses of the tensor's storage, which are cheaper to find than its own."""
-    storage = tensor.untyped_storage()
-    begin = storage.data_ptr()
-    return begin, begin + storage.nbytes()
+def _check_device(name: str, tensor: Any, device: torch.device) -> None:
+    if tensor[3] != device:
+        raise ValueError(f"tensors must be on one device: a is on {device}, {name} on {tensor[3]}")
 
 
-def _ghost(tensor: torch.Tensor) -> Any:
-    """An array at the tensor's addresses, for NumPy to reason about. It is never read."""
-    size = tensor.element_size()
-    interface = {
-        "version": 3,
-        "typestr": f"|V{size}",
-        "data": (tensor.data_ptr() or ALIGNMENT, True),
-        "shape": tuple(tensor.shape),
-        "strides": tuple(stride * size for stride in tensor.stride()),
+def _shaped(
+    name: str, tensor: Signature, shape: tuple[int, int], allowed: tuple[Dtype, ...]
+) -> Matrix:
+    if tensor[1] != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {tuple(tensor[1])}")
+    return checked_matrix(name, tensor, allowed)
+
+
+def _out(call: Call, shape: tuple[int, int], dtype: Dtype) -> Matrix:
+    if call.out_dtype is not None:
+        dtype = dtypes.from_torch("out_dtype", call.out_dtype)
+    if call.out is None:
+        return Matrix(dtype, shape, (shape[1], 1))
+    if call.out_dtype not in (None, call.out[0]):
+        raise TypeError(f"out is {call.out[0]}, but out_dtype is {call.out_dtype}")
+    out = _shaped("out", call.out, shape, dtypes.ALL)
+    if overlaps_itself(out):
+        raise ValueError(f"out's elements overlap each other: its strides are {out.strides}")
+    return out
+
+
+def _bias(bias: Signature, n: int) -> Matrix:
+    dtype, shape, strides, _, _ = bias
+    if shape not in ((n,), (1, n)):
+        raise ValueError(f"bias must have shape ({n},) or (1, {n}), not {tuple(shape)}")
+    return Matrix(dtypes.from_torch("bias's dtype", dtype, dtypes.WIDE), (1, n), (0, strides[-1]))
+
+
+def _operand_scale(name: str, tensor: Signature, lines: int, k: int) -> Scale:
+    """Scales are laid out like their operand, so B's are read back to front."""
+    order = 1 if name == "scale_a" else -1
+    line = "row" if name == "scale_a" else "column"
+    groups, blocks = ceil_div(lines, PROMOTION_INTERVAL), ceil_div(k, PROMOTION_INTERVAL)
+    kinds = {
+        f"for each {line}": ((lines, 1)[::order], 1, False),
+        f"for each 128 of K in a {line}": ((lines, blocks)[::order], 1, True),
+        "for each block of 128 x 128": ((groups, blocks)[::order], PROMOTION_INTERVAL, True),
     }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    kind = _scale(name, tensor, {label: shape for label, (shape, _, _) in kinds.items()})
+    if kind is None:
+        return Scale(0, False, (0, 0))
+    across, along = tensor[2][::order]
+    return Scale(*kinds[kind][1:], (across, along))
+
+
+def _scale(name: str, tensor: Signature, shapes: dict[str, tuple[int, ...]]) -> str | None:
+    """The first of `shapes` that the tensor has, or None if it has one element."""
+    dtype, shape, _, _, _ = tensor
+    if dtype != torch.float32:
+        raise TypeError(f"{name} must be torch.float32, not {dtype}")
+    if shape.numel() == 1:
+        return None
+    for label, fitting in shapes.items():
+        if shape == fitting:
+            return label
+    choices = "".join(f"; or {fitting}, {label}" for label, fitting in shapes.items())
+    raise ValueError(f"{name} has shape {tuple(shape)}. It must have one element{choices}")

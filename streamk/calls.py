@@ -1,20 +1,22 @@
 """The public calls: `matmul`, and `plan` to see what it would run."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from . import gpus, reference
-from .arguments import Signature, check_apart, checked_problem, checked_scale, signature
+from . import devices, gpus, reference
+from .activations import Activation
+from .aliasing import check_apart
+from .arguments import Call, Multiplier, checked_problem, read_call
+from .inputs import Inputs
 from .options import Options
 from .planner import make_plan
 from .plans import Plan
 from .schedulers import Policy, Schedule
 from .schedulers.space import Tile
-
-Scale = float | torch.Tensor | None
 
 
 def matmul(
@@ -28,149 +30,158 @@ def matmul(
     splits: int | None = None,
     schedule: Schedule | None = None,
     executor: str | None = None,
-    scale_a: Scale = None,
-    scale_b: Scale = None,
+    scale_a: Multiplier = None,
+    scale_b: Multiplier = None,
+    bias: torch.Tensor | None = None,
+    activation: str | Activation | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    residual: torch.Tensor | None = None,
+    scale_out: Multiplier = None,
     out_dtype: torch.dtype | None = None,
     out: torch.Tensor | None = None,
     fast_accum: bool = False,
 ) -> torch.Tensor:
-    """(a @ b) * scale_a * scale_b, summed in FP32, for matrices of any strides and alignment.
+    """(activation(alpha * scaled product + bias) + beta * residual) * scale_out, in FP32.
 
     Args:
-        a, b: (M, K) and (K, N). Both FP16, both BF16, or any pair of e4m3 and e5m2.
+        a, b: (M, K) and (K, N), with any strides. Both FP16, BF16 or FP32; or FP8 beside FP8, FP16
+            or BF16. FP32 is multiplied as TF32 if torch's matmul precision allows it.
         policy: "auto", a name in `schedulers.POLICIES`, or your own function.
         reduction: "fixup" sums a tile's partials in a fixed order; "atomic" uses FP32 atomics.
         tile, workers: pin (tile_m, tile_n, tile_k) or the worker count.
         splits: the parts of each tile, for "split_k" or "hybrid_one_tile".
         schedule: a ready `Schedule`, run as it is.
         executor: "hopper", "portable" or "reference"; by default the best for the device.
-        scale_a, scale_b: a number, or an FP32 tensor of one element.
-        out_dtype: FP16, BF16 or FP32; by default the operands' dtype, or BF16 for FP8.
+        scale_a, scale_b: multipliers. A number, or an FP32 tensor whose shape says what shares a
+            scale: one element, (M, 1), (M, K/128) or (M/128, K/128) for a, and likewise for b.
+        bias: (N,).
+        activation: "relu", "gelu", "gelu_tanh", "silu", an `Activation`, or "swiglu", which takes
+            b as [gate, up] side by side and gives N/2 columns.
+        residual: shaped like the result. It may be `out`, to accumulate.
+        scale_out: a number, or an FP32 tensor of one element.
+        out_dtype: by default the wider operand's, or BF16 if both are FP8. FP8 saturates.
         out: where to write the result. It may not overlap an input.
         fast_accum: for FP8, skip the promotion to FP32 every 128 elements of K.
 
     Raises:
         ValueError, TypeError: for bad input, before anything is written.
     """
-    key = (
-        signature("a", a),
-        signature("b", b),
-        None if out is None else signature("out", out),
-        out_dtype,
-        policy,
-        reduction,
-        tuple(tile) if isinstance(tile, list) else tile,
-        workers,
-        splits,
-        schedule,
-        executor,
-        fast_accum,
+    run = torch.compiler.disable(_matmul) if torch.compiler.is_compiling() else _matmul
+    return run(
+        (
+            a,
+            b,
+            scale_a,
+            scale_b,
+            bias,
+            activation,
+            alpha,
+            beta,
+            residual,
+            scale_out,
+            out_dtype,
+            out,
+        ),
+        (policy, reduction, tile, workers, splits, schedule, executor, fast_accum),
     )
-    try:
-        prepared = _prepare_once(*key)
-    except TypeError:
-        prepared = None
-    # An option that cannot be hashed is a policy object, or is wrong and will be named.
-    device, shape, dtype, run = prepared or _prepare(*key)
-    scales = checked_scale("scale_a", scale_a, device), checked_scale("scale_b", scale_b, device)
-    tracked = torch.is_grad_enabled() and _needing_gradients(a, b, out, *scales)
-    if out is None:
-        out = a.new_empty(shape, dtype=dtype)
-        if tracked:
-            return _WithoutBackward.apply(run, a, b, [out], *scales)
-    else:
-        if tracked:
-            raise ValueError("out cannot be used with tensors that require gradients")
-        if out.is_inference() and not torch.is_inference_mode_enabled():
-            raise ValueError("out was made in inference mode, and cannot be written outside it")
-        check_apart(out, a=a, b=b, scale_a=scales[0], scale_b=scales[1])
-        torch.autograd.graph.increment_version(out)
-    run(a, b, out, *scales)
-    return out
 
 
-def plan(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    gpu: str | None = None,
-    *,
-    scale_a: Scale = None,
-    scale_b: Scale = None,
-    out_dtype: torch.dtype | None = None,
-    out: torch.Tensor | None = None,
-    **options: Any,
-) -> Plan:
+def plan(a: torch.Tensor, b: torch.Tensor, gpu: str | None = None, **options: Any) -> Plan:
     """What `matmul` would run with the same arguments. Print it to see the choice, and why.
 
     `gpu` names a card to plan for, such as "h100", in place of the operands' device. No data is
     read, so the operands may be on the meta device.
     """
-    signatures = (
-        signature("a", a),
-        signature("b", b),
-        None if out is None else signature("out", out),
-    )
-    problem = checked_problem(*signatures, out_dtype)
-    checked_scale("scale_a", scale_a, a.device)
-    checked_scale("scale_b", scale_b, a.device)
-    card = gpus.named(gpu) if gpu is not None else None if a.is_meta else _gpu(a.device)
-    return make_plan(problem, card, Options(**options))
+    return plan_with_inputs(a, b, gpu, **options)[0]
+
+
+def plan_with_inputs(
+    a: torch.Tensor, b: torch.Tensor, gpu: str | None = None, **options: Any
+) -> tuple[Plan, Inputs]:
+    names = {field.name for field in dataclasses.fields(Options)} & set(options)
+    planning = Options(**{name: options.pop(name) for name in names})
+    call, inputs = read_call(a, b, **options)
+    problem = checked_problem(Call(*call))
+    card = gpus.named(gpu) if gpu is not None else None if a.is_meta else devices.gpu_of(a.device)
+    return make_plan(problem, card, planning), inputs
 
 
 class _Prepared(NamedTuple):
-    device: torch.device
     shape: tuple[int, int]
     dtype: torch.dtype
-    run: Callable[..., None]  # (a, b, out, scale_a, scale_b)
+    run: Callable[[Inputs, torch.Tensor], None]
 
 
-def _prepare(
-    a: Signature, b: Signature, out: Signature | None, out_dtype: torch.dtype | None, *options: Any
-) -> _Prepared:
-    problem, device = checked_problem(a, b, out, out_dtype), a[3]
-    chosen = make_plan(problem, _gpu(device), Options(*options))
-    run: Callable[..., None]
+def _matmul(data: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
+    call, inputs = read_call(*data)
+    try:
+        prepared = _prepare_once(call, *options)
+    except TypeError:
+        prepared = None
+    shape, dtype, run = prepared or _prepare_unhashable(call, options)
+    tracked = _needing_gradients(data) if torch.is_grad_enabled() else None
+    out: torch.Tensor | None = data[-1]
+    if out is None:
+        out = inputs.a.new_empty(shape, dtype=dtype)
+        if tracked:
+            fill = functools.partial(_filled, run, inputs, out)
+            return _WithoutBackward.apply(fill, *tracked)
+    else:
+        if tracked:
+            raise ValueError("out cannot be used with tensors that require gradients")
+        if out.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError("out was made in inference mode, and cannot be written outside it")
+        check_apart(out, inputs)
+        torch.autograd.graph.increment_version(out)
+    run(inputs, out)
+    return out
+
+
+def _prepare(fields: tuple[Any, ...], *options: Any) -> _Prepared:
+    call = Call(*fields)
+    problem, device = checked_problem(call), call.a[3]
+    chosen = make_plan(problem, devices.gpu_of(device), Options(*options))
+    run: Callable[[Inputs, torch.Tensor], None]
     if not chosen.schedule.space.steps:
-        run = _empty_sum
+        run = functools.partial(reference.run_empty, chosen)
     elif chosen.executor == "reference":
-        run = functools.partial(reference.run, chosen.schedule)
+        run = functools.partial(reference.run, chosen)
     else:
         from .launch import Launch  # Triton is needed only here.
 
         run = Launch(chosen, device)
-    return _Prepared(device, problem.out.shape, getattr(torch, problem.out.dtype.torch), run)
+    return _Prepared(problem.out.shape, getattr(torch, problem.out.dtype.torch), run)
 
 
 _prepare_once = functools.lru_cache(maxsize=1024, typed=True)(_prepare)
 
 
-@functools.cache
-def _gpu(device: torch.device) -> gpus.Gpu | None:
-    if device.type == "cpu":
-        return None
-    if device.type != "cuda" or torch.version.hip:
-        raise ValueError(f"streamk runs on the CPU and on NVIDIA GPUs, not on this {device} device")
-    return gpus.Gpu.from_properties(torch.cuda.get_device_properties(device))
+def _prepare_unhashable(call: tuple[Any, ...], options: tuple[Any, ...]) -> _Prepared:
+    """For a tile given as a list, a policy object, or a wrong argument for the checks to name."""
+    options = tuple(tuple(each) if isinstance(each, list) else each for each in options)
+    try:
+        hash((call, options))
+    except TypeError:
+        return _prepare(call, *options)
+    return _prepare_once(call, *options)
 
 
-def _empty_sum(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, *scales: Scale) -> None:
-    out.zero_()
+def _needing_gradients(data: tuple[Any, ...]) -> list[torch.Tensor]:
+    return [each for each in data if each is not None and getattr(each, "requires_grad", False)]
 
 
-def _needing_gradients(*values: Scale) -> bool:
-    for value in values:  # noqa: SIM110 (a generator would double the cost)
-        if isinstance(value, torch.Tensor) and value.requires_grad:
-            return True
-    return False
+def _filled(run: Callable[..., None], inputs: Inputs, out: torch.Tensor) -> torch.Tensor:
+    run(inputs, out)
+    return out
 
 
 class _WithoutBackward(torch.autograd.Function):
-    """Lets a model's parameters be operands, and refuses to drop their gradients silently."""
+    """Lets a model's parameters be inputs, and refuses to drop their gradients silently."""
 
     @staticmethod
-    def forward(ctx: Any, run: Any, a: Any, b: Any, hidden_out: Any, *scales: Any) -> Any:
-        run(a, b, hidden_out[0], *scales)
-        return hidden_out[0]
+    def forward(ctx: Any, compute: Callable[[], Any], *tracked: torch.Tensor) -> Any:
+        return compute()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> NoReturn:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,8 +12,8 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from .bench.classes import CLASSES
-from .dtypes import OPERANDS
+from .bench.classes import CLASSES, Setup
+from .dtypes import ALL
 from .schedulers import POLICIES
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ app = typer.Typer(
     add_completion=False,
 )
 
-_DTYPES = {dtype.name: dtype for dtype in OPERANDS}
+_DTYPES = {dtype.name: dtype for dtype in ALL}
 # Shapes with a ragged last wave: a Llama-3-8B down projection, and one that a laptop runs at once.
 _DEFAULT_SHAPES = {"cuda": (1100, 4096, 14336), "cpu": (200, 512, 2048)}
 
@@ -34,7 +35,9 @@ def run(
     m: Annotated[int | None, typer.Option("-m", min=1, help="Rows of the result.")] = None,
     n: Annotated[int | None, typer.Option("-n", min=1, help="Columns of the result.")] = None,
     k: Annotated[int | None, typer.Option("-k", min=1, help="Length of the sum.")] = None,
-    dtype: Annotated[str, typer.Option(help="fp16, bf16, fp8 (e4m3) or bf8 (e5m2).")] = "bf16",
+    dtype: Annotated[
+        str, typer.Option(help="fp16, bf16, fp8 (e4m3), bf8 (e5m2) or fp32.")
+    ] = "bf16",
     policy: Annotated[str, typer.Option(help=f"auto, {', '.join(POLICIES)}.")] = "auto",
     reduction: Annotated[str, typer.Option(help="fixup or atomic.")] = "fixup",
     workers: Annotated[int | None, typer.Option(min=1, help="By default, one for each SM.")] = None,
@@ -43,21 +46,21 @@ def run(
     with _reporting_errors():
         if dtype not in _DTYPES:
             raise ValueError(f"unknown dtype {dtype!r}; choose one of {', '.join(_DTYPES)}")
-        from .bench.duel import Duel
+        from .bench.duel import time_product
+        from .bench.products import Product
 
         device = _device()
         rows, columns, depth = _DEFAULT_SHAPES[device.type]
         shape = m or rows, n or columns, k or depth
         options = {"policy": policy, "reduction": reduction, "workers": workers}
-        duel = Duel(shape, _DTYPES[dtype], device, False, **options)
-        typer.echo(duel.plan)
-        duel.check()
+        product = Product(shape, Setup(_DTYPES[dtype], _DTYPES[dtype]), device, **options)
+        typer.echo(product.plan)
+        product.check()
         typer.echo(f"{'check':<10} every element is within tolerance of the FP64 product")
-        result = duel.time()
+        result = time_product(product)
+    operations = 2 * math.prod(shape)
     for label, name, us in (("time", "streamk", result.ours_us), ("", result.peer, result.peer_us)):
-        typer.echo(
-            f"{label:<10} {name:<18}{us:>12,.1f} us{result.operations / us / 1e6:>9.3g} TFLOP/s"
-        )
+        typer.echo(f"{label:<10} {name:<18}{us:>12,.1f} us{operations / us / 1e6:>9.3g} TFLOP/s")
     note = (
         "" if device.type == "cuda" else " (no GPU: this is the reference executor, for checking)"
     )
@@ -84,7 +87,7 @@ def bench(
         import torch
 
         from .bench import report
-        from .bench.duel import Duel, Result
+        from .bench.duel import Result, run_case
 
         device, names = _device(), list(dict.fromkeys(classes or CLASSES))
         if device.type != "cuda" and names != ["host"]:
@@ -95,10 +98,7 @@ def bench(
         ]
         results: dict[str, list[Result]] = {name: [] for name in names}
         for name, shape in track(cases, "Checking and timing", console=Console(stderr=True)):
-            kind = CLASSES[name]
-            duel = Duel(shape, kind.dtype, device, kind.b_row_major)
-            duel.check()
-            results[name].append(duel.time(kind.eager))
+            results[name].append(run_case(shape, CLASSES[name].setup, device))
             # A finished graph's pool is not reused until it is handed back.
             torch.cuda.empty_cache()
         Console().print(report.to_table(results))

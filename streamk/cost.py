@@ -8,6 +8,7 @@ them. The launch and the reduction come on top.
 import math
 from typing import NamedTuple
 
+from . import fitting
 from .gpus import Gpu
 from .kernel_shapes import HopperShape, KernelShape
 from .problem import CACHE_LINE, Problem
@@ -24,6 +25,10 @@ class Constants(NamedTuple):
     step: float = 0.00327
     tensor_slowdown: float = 1.0  # over the peak rate at the peak clock
     promoted_slowdown: float = 1.12
+    scaling_per_mb: float = 0.2  # of the sum, for block scales that differ along the right operand
+    registers_per_mb: float = 12.0  # of a left operand that passes through registers, once widened
+    registers_step: float = 0.15
+    registers_slowdown: float = 1.1
     left_reread: float = 70.3  # wgmma columns that take as long as reading its left operand
     load_per_mb: float = 3.91
     padding_per_mb: float = 10.1  # more, for the zeros that TMA writes past an edge
@@ -40,6 +45,9 @@ class Constants(NamedTuple):
     l2_out_of_step: float = 1.91  # likewise, between workers at different places in K
     sm_corner: float = 4.64  # norms that join limits: the higher, the closer to their maximum
     chip_corner: float = 3.0
+    # A copy of an operand
+    repack: float = 1.5
+    repack_slowdown: float = 1.3
     # Reduction
     level: float = 0.968
     publish_per_mb: float = 5.06
@@ -73,35 +81,53 @@ class Model:
         self.space, self._gpu, self._workers, self._c = space, gpu, workers, constants
         self._tiles, self._depth = space.tiles, space.steps_per_tile
         self._length = self._tiles // space.tiles_across
-        c, (tile_m, tile_n, tile_k), itemsize = constants, shape.tile, problem.a.dtype.itemsize
+        c, (tile_m, tile_n, tile_k), halves = constants, shape.tile, problem.halves
+        operands, itemsize = (problem.a, problem.b), problem.itemsize
+
+        def megabytes(rows: float, columns: float, depth: float) -> tuple[float, float]:
+            a, b = rows * problem.a.dtype.itemsize, columns * problem.b.dtype.itemsize * halves
+            return a * depth / 1e6, b * depth / 1e6
+
+        copies = zip(operands, fitting.repacks(problem, shape), strict=True)
+        self._start = c.launch + sum(
+            c.repack + 2 * operand.nbytes / gpu.bandwidth * c.repack_slowdown
+            for operand, axis in copies
+            if axis is not None
+        )
 
         # TMA reads nothing past an edge, so the chip's traffic follows the average tile.
         average = space.m / space.tiles_m, space.n / space.tiles_n
-        padding = -space.m % tile_m + -space.n % tile_n
-        panels = [side * space.k * itemsize / 1e6 for side in average]
+        panels = megabytes(*average, space.k)
         self._across_mb, self._along_mb = panels[::-1] if space.short_axis else panels
-        straddles = any(
-            max(each.strides) * itemsize % CACHE_LINE for each in (problem.a, problem.b)
-        )
-        line_mb = tile_k * itemsize / 1e6 * (1 + c.straddling * straddles)
-        self._step_mb = sum(average) * line_mb
-        self._partial_mb = tile_m * tile_n * 4 / 1e6
+        straddles = any(max(each.strides) * each.dtype.itemsize % CACHE_LINE for each in operands)
+        depth = tile_k * (1 + c.straddling * straddles)
+        self._step_mb = sum(megabytes(*average, depth))
+        self._partial_mb = tile_m * tile_n * halves * 4 / 1e6
         self._result_mb = math.prod(average) * problem.out.dtype.itemsize / 1e6
+        load = sum(megabytes(tile_m, tile_n, depth)) * c.load_per_mb
+        load += sum(megabytes(-space.m % tile_m, -space.n % tile_n, depth)) * c.padding_per_mb
 
-        tensor = tile_m * tile_n * tile_k * itemsize / gpu.sm_rate * _reread_factor(shape, c)
-        tensor *= c.promoted_slowdown if problem.is_fp8 else 1
+        tensor = tile_m * tile_n * halves * tile_k * itemsize / gpu.sm_rate
+        tensor *= _reread_factor(shape, c)
+        tensor *= c.promoted_slowdown if problem.promotes(fast_accum=False) else 1
+        threads = 0.0
+        if isinstance(shape, HopperShape):
+            left, right = fitting.sides(problem, shape)
+            if right.is_blocked and not right.one_scale:
+                tensor += self._partial_mb * c.scaling_per_mb
+            if shape.in_registers:
+                tensor *= c.registers_slowdown
+                # Consumers work side by side, and each waits for its own wgmma.
+                left_mb = shape.rows * left.halves * tile_k * itemsize / 1e6
+                threads = c.registers_step + left_mb * c.registers_per_mb + tensor / shape.consumers
         self._step_power = tensor * c.power_slowdown / gpu.sms
-        self._step = c.step + _norm(
-            c.sm_corner,
-            tensor * c.tensor_slowdown,
-            (tile_m + tile_n) * line_mb * c.load_per_mb + padding * line_mb * c.padding_per_mb,
-            c.load_latency / (shape.stages - 1),
-        )
+        latency = c.load_latency / (shape.stages - 1)
+        self._step = c.step + _norm(c.sm_corner, tensor * c.tensor_slowdown, threads, load, latency)
 
     def floor(self) -> float:
         """No deal is faster than this."""
         step = _norm(self._c.chip_corner, self._step / self._gpu.sms, self._step_power)
-        return self._c.launch + self._tiles * self._depth * step
+        return self._start + self._tiles * self._depth * step
 
     def estimate(self, deal: Deal) -> Estimate:
         c, workers, depth = self._c, self._workers, self._depth
@@ -125,7 +151,7 @@ class Model:
             traffic = deal.most_partials * self._partial_mb * c.partials_per_mb
             reduction = waves * self._reduction_path(parts) + traffic
         time, compute, memory = map(sum, zip(*phases, strict=True))
-        return Estimate(c.launch + time + reduction, compute, memory, reduction)
+        return Estimate(self._start + time + reduction, compute, memory, reduction)
 
     def _waves(self, jobs: int, workers: int) -> int:
         """Workers past the SMs take turns on them."""

@@ -4,9 +4,6 @@ from dataclasses import dataclass
 
 from .schedulers.space import Tile
 
-HOPPER_SHARED_BYTES = 227 * 1024
-_BARRIER_BYTES = 512
-
 
 @dataclass(frozen=True)
 class HopperShape:
@@ -14,7 +11,8 @@ class HopperShape:
 
     wgmma takes left rows in 64s but narrow right operands, so a `swapped` shape computes the
     transposed product, with B on the left, to fit M closely. Gluon's tensors have power-of-two
-    sides, so other widths are a sum of pieces with one wgmma each.
+    sides, so other widths are a sum of pieces with one wgmma each. Only the left operand can pass
+    through registers, where it can be widened or transposed.
     """
 
     consumers: int
@@ -23,16 +21,12 @@ class HopperShape:
     depth: int
     stages: int
     swapped: bool = False
+    in_registers: bool = False
 
     @property
     def tile(self) -> Tile:
         left, right = self.consumers * self.rows, sum(self.widths)
         return (right, left, self.depth) if self.swapped else (left, right, self.depth)
-
-    def spare_bytes(self, itemsize: int) -> int:
-        """The shared memory that the pipeline leaves to the epilogue."""
-        m, n, k = self.tile
-        return HOPPER_SHARED_BYTES - _BARRIER_BYTES - self.stages * (m + n) * k * itemsize
 
 
 @dataclass(frozen=True)
@@ -52,10 +46,9 @@ class ReferenceShape:
 
 KernelShape = HopperShape | PortableShape | ReferenceShape
 
-
 # Chosen by a sweep, to lose least against a far larger family. With 16 or fewer for a dtype, all M
-# together need at most 16 kernels. No two have the same tile, so a tile names its shape.
-_HOPPER_16_BIT = (
+# together need at most 16 kernels.
+HOPPER_16_BIT = (
     HopperShape(1, 64, (16,), 256, stages=5, swapped=True),
     HopperShape(1, 64, (32,), 128, stages=8, swapped=True),
     HopperShape(1, 64, (32, 16), 128, stages=7, swapped=True),
@@ -74,7 +67,7 @@ _HOPPER_16_BIT = (
     HopperShape(3, 64, (128, 64), 64, stages=4),
 )
 # A step is one promotion interval, and registers must hold the sum and its widest piece again.
-_HOPPER_FP8 = (
+HOPPER_FP8 = (
     HopperShape(1, 64, (16,), 128, stages=10, swapped=True),
     HopperShape(1, 64, (32,), 128, stages=8, swapped=True),
     HopperShape(1, 64, (64,), 128, stages=12, swapped=True),
@@ -88,17 +81,27 @@ _HOPPER_FP8 = (
 )
 
 
-def hopper_shapes(itemsize: int) -> tuple[HopperShape, ...]:
-    return _HOPPER_FP8 if itemsize == 1 else _HOPPER_16_BIT
+# For a left operand that wgmma cannot read where it lies. Depths are for FP8.
+HOPPER_IN_REGISTERS = tuple(
+    HopperShape(consumers, 64, widths, 128, stages, swapped=True, in_registers=True)
+    for consumers, widths, stages in [
+        (1, (16,), 8),
+        (1, (32,), 6),
+        (1, (64,), 8),
+        (2, (16,), 8),
+        (2, (32,), 8),
+        (2, (64,), 6),
+        (2, (128,), 6),
+        (2, (128, 64), 6),
+        (2, (256,), 5),
+    ]
+)
 
-
-def portable_shapes(itemsize: int) -> tuple[PortableShape, ...]:
-    """Each fits the 99 KiB of shared memory that a GeForce card gives a program."""
-    depth = 128 // itemsize
-    return (
-        PortableShape((16, 64, depth), 4, 6),
-        PortableShape((32, 64, depth), 4, 6),
-        PortableShape((64, 64, depth), 4, 5),
-        PortableShape((64, 128, depth), 4, 4),
-        PortableShape((128, 128, depth), 8, 3),
-    )
+# Depths are for FP8. Each fits the 99 KiB of shared memory that a GeForce card gives a program.
+PORTABLE = (
+    PortableShape((16, 64, 128), 4, 6),
+    PortableShape((32, 64, 128), 4, 6),
+    PortableShape((64, 64, 128), 4, 5),
+    PortableShape((64, 128, 128), 4, 4),
+    PortableShape((128, 128, 128), 8, 3),
+)

@@ -3,7 +3,9 @@
 import torch
 
 from . import resident
+from .inputs import Inputs
 from .kernels import build, hopper, portable
+from .kernels.fusion import FusedArguments
 from .kernels.repack import Repack
 from .plans import Plan
 from .schedulers import encode
@@ -17,9 +19,10 @@ class Launch:
         variant = kernel.Variant.of(plan)
         loaded = build.load(variant, device)
         self._launch = loaded.launch
-        self._arguments = kernel.Arguments(plan, variant, loaded)
+        self._arguments = kernel.Arguments(plan, loaded)
+        self._fused = FusedArguments(plan.problem)
         self._repack_a, self._repack_b = (
-            None if axis is None else Repack(matrix, axis, device)
+            None if axis is None else Repack(matrix, axis, plan.gpu, device)
             for matrix, axis in zip((plan.problem.a, plan.problem.b), plan.repacks, strict=True)
         )
         rows, self._workers, self._slots = encode(plan.schedule, plan.reduction)
@@ -28,17 +31,11 @@ class Launch:
         self._device, self._index = device, device.index
         self._addresses: dict[resident.Queue, tuple[int, int]] = {}
 
-    def __call__(
-        self,
-        a: torch.Tensor,
-        b: torch.Tensor,
-        out: torch.Tensor,
-        scale_a: float | torch.Tensor,
-        scale_b: float | torch.Tensor,
-    ) -> None:
+    def __call__(self, inputs: Inputs, out: torch.Tensor) -> None:
         if resident.current_device() != self._index:
             with torch.cuda.device(self._index):
-                return self(a, b, out, scale_a, scale_b)
+                return self(inputs, out)
+        a, b = inputs.a, inputs.b
         queue = resident.current_queue(self._index)
         stream = queue[0]
         counters_and_table = self._addresses.get(queue) or self._join(queue)
@@ -51,8 +48,7 @@ class Launch:
             self._workers,
             stream,
             *self._arguments(a.data_ptr(), b.data_ptr(), out.data_ptr()),
-            *((0, scale_a) if isinstance(scale_a, float) else (scale_a.data_ptr(), 1.0)),
-            *((0, scale_b) if isinstance(scale_b, float) else (scale_b.data_ptr(), 1.0)),
+            *self._fused(inputs),
             0 if partials is None else partials.data_ptr(),
             *counters_and_table,
         )

@@ -4,10 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 
 from . import cost, schedulers
+from .activations import Activation
+from .dtypes import FNUZ
+from .fitting import hopper_shapes, portable_shapes
 from .gpus import H100, Gpu
-from .kernel_shapes import KernelShape, ReferenceShape, hopper_shapes, portable_shapes
+from .kernel_shapes import KernelShape, ReferenceShape
 from .options import Options
-from .plans import Candidate, Plan
+from .plans import Candidate, Plan, slot_bytes
 from .problem import Problem
 from .schedulers import POLICIES, IterationSpace, policies
 
@@ -18,24 +21,22 @@ def make_plan(problem: Problem, gpu: Gpu | None, options: Options) -> Plan:
     """The plan for `gpu`, or for the CPU if that is None. The CPU follows an H100's schedule."""
     executor = _executor(problem, gpu, options.executor)
     gpu = gpu or H100
-    shapes = _kernel_shapes(problem, executor, options)
+    shapes = _kernel_shapes(problem, gpu, executor, options)
     workers = options.workers or gpu.sms
     sizes = problem.m, problem.n, problem.k
-    candidates: tuple[Candidate, ...] = ()
-    if options.schedule is not None:
-        shape, schedule = shapes[0], options.schedule
-        space = schedule.space
-        if (space.m, space.n, space.k) != sizes:
-            raise ValueError(f"{schedule!r} does not fit this {'x'.join(map(str, sizes))} product")
-    elif callable(options.policy):
-        shape = _rank(problem, gpu, shapes, workers, Options())[0].kernel_shape
-        schedule = schedulers.schedule(*sizes, shape.tile, workers, options.policy)
-    else:
-        candidates = _rank(problem, gpu, shapes, workers, options)
-        _, shape, policy, splits, _ = candidates[0]
+    schedule, policy, splits = options.schedule, options.policy, None
+    is_named = schedule is None and isinstance(policy, str)
+    candidates = _rank(problem, gpu, shapes, workers, options if is_named else Options())
+    shape = candidates[0].kernel_shape
+    if is_named:
+        policy, splits = candidates[0].policy, candidates[0].splits
+    if schedule is None:
         schedule = schedulers.schedule(*sizes, shape.tile, workers, policy, splits)
+    elif (schedule.space.m, schedule.space.n, schedule.space.k) != sizes:
+        raise ValueError(f"{schedule!r} does not fit this {'x'.join(map(str, sizes))} product")
+    reasons = candidates if is_named else ()
     return Plan(
-        problem, gpu, executor, shape, schedule, options.reduction, options.fast_accum, candidates
+        problem, gpu, executor, shape, schedule, options.reduction, options.fast_accum, reasons
     )
 
 
@@ -47,30 +48,46 @@ def executors(gpu: Gpu | None) -> tuple[str, ...]:
 
 
 def _executor(problem: Problem, gpu: Gpu | None, wanted: str | None) -> str:
-    if gpu is not None and gpu.capability < (needed := (8, 9) if problem.is_fp8 else (8, 0)):
-        raise ValueError(
-            f"{problem.a.dtype.name} needs compute capability {needed[0]}.{needed[1]}, "
-            f"and {gpu.name} has {gpu.capability[0]}.{gpu.capability[1]}"
-        )
     available = executors(gpu)
     if wanted not in (None, *available):
         raise ValueError(
             f"executor {wanted!r} does not run on {gpu.name if gpu else 'the CPU'}; "
             f"choose {' or '.join(available)}"
         )
-    return wanted or available[0]
+    executor = wanted or available[0]
+    if executor == "hopper" and (lacking := _beyond_wgmma(problem)):
+        if wanted:
+            raise ValueError(f"executor 'hopper' does not take {lacking}; choose portable")
+        executor = "portable"
+    activation = problem.activation
+    if executor != "reference" and isinstance(activation, Activation) and not activation.triton_fn:
+        raise ValueError("on a GPU, an Activation needs its triton_fn")
+    return executor
 
 
-def _kernel_shapes(problem: Problem, executor: str, options: Options) -> Sequence[KernelShape]:
-    family = portable_shapes if executor == "portable" else hopper_shapes
-    shapes = family(problem.a.dtype.itemsize)
+def _beyond_wgmma(problem: Problem) -> str | None:
+    if problem.itemsize == 4 and not problem.tf32:
+        return "FP32 unless torch's matmul precision allows TF32"
+    if any(each.dtype in FNUZ for each in (problem.a, problem.b, problem.out)):
+        return "the fnuz formats"
+    return None
+
+
+def _kernel_shapes(
+    problem: Problem, gpu: Gpu, executor: str, options: Options
+) -> Sequence[KernelShape]:
+    shapes: Sequence[KernelShape]
+    if executor == "portable" or _beyond_wgmma(problem):
+        shapes = portable_shapes(problem, gpu)
+    else:
+        shapes = hopper_shapes(problem, problem.promotes(options.fast_accum))
     if options.tile is None:
         return shapes
     pinned = [shape for shape in shapes if shape.tile == options.tile]
     if not pinned and executor != "reference":
+        tiles = ", ".join(map(str, sorted({shape.tile for shape in shapes})))
         raise ValueError(
-            f"the {executor} kernel has no tile {options.tile} for {problem.a.dtype.name}; "
-            f"it has {', '.join(str(shape.tile) for shape in shapes)}"
+            f"the {executor} kernel has no tile {options.tile} for this call; it has {tiles}"
         )
     return pinned or [ReferenceShape(options.tile)]
 
@@ -85,21 +102,18 @@ def _rank(
     for model, shape in sorted(models, key=lambda pair: pair[0].floor()):
         if model.floor() > best:
             break
-        for policy, splits in choices(model.space, workers, options):
+        slot = slot_bytes(problem, shape.tile)
+        for policy, splits in choices(model.space, workers, options, slot):
             deal = policies.deal(model.space, workers, policy, splits)
-            estimate = model.estimate(deal)
-            excess = max(
-                deal.most_partials * shape.tile[0] * shape.tile[1] * 4 - WORKSPACE_LIMIT, 0
-            )
-            best = best if excess else min(best, estimate.total)
-            ranked.append(
-                ((excess, estimate.total), Candidate(estimate, shape, policy, splits, deal))
-            )
+            candidate = Candidate(model.estimate(deal), shape, policy, splits, deal)
+            excess = max(deal.most_partials * slot - WORKSPACE_LIMIT, 0)
+            best = best if excess else min(best, candidate.estimate.total)
+            ranked.append(((excess, candidate.estimate.total), candidate))
     return tuple(candidate for _, candidate in sorted(ranked, key=lambda pair: pair[0]))
 
 
 def choices(
-    space: IterationSpace, workers: int, options: Options
+    space: IterationSpace, workers: int, options: Options, slot: int = 0
 ) -> Iterator[tuple[str, int | None]]:
     """(policy, splits) pairs to price. Of two that deal alike, the first wins."""
     assert isinstance(options.policy, str)
@@ -107,7 +121,7 @@ def choices(
     most = min(workers // ragged, space.steps_per_tile) if ragged else 1
     parts = sorted({count for count in (2, 3, 4, most // 2, most) if 2 <= count <= most})
     if options.policy == "split_k" and options.splits is None:
-        too_large = space.tiles * space.tile[0] * space.tile[1] * 4 >= WORKSPACE_LIMIT
+        too_large = space.tiles * slot >= WORKSPACE_LIMIT
         fill = parts if space.tiles < workers else []
         yield from (("split_k", count) for count in fill or [1 if too_large else 2])
     elif options.policy != "auto":

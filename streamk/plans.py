@@ -1,8 +1,9 @@
 """A plan: what a call will run, and why."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from . import fitting
 from .cost import Estimate
 from .gpus import Gpu
 from .kernel_shapes import HopperShape, KernelShape
@@ -49,36 +50,40 @@ class Plan:
 
     @property
     def promotes(self) -> bool:
-        return self.problem.is_fp8 and not self.fast_accum
+        return self.problem.promotes(self.fast_accum)
+
+    @property
+    def uses_tf32(self) -> bool:
+        return self.problem.tf32 and self.executor != "reference" and not self.gpu.is_amd
 
     @property
     def repacks(self) -> tuple[int | None, int | None]:
         """For a and b: the inner axis of the copy that is made first, or None."""
         if self.executor != "hopper" or not self.schedule.space.steps:
             return None, None
-        return self.problem.a.repack_axis(1), self.problem.b.repack_axis(0)
+        return fitting.repacks(self.problem, self.kernel_shape)
 
     @property
-    def matrices(self) -> tuple[Matrix, Matrix, Matrix]:
-        """a, b and out as the kernel meets them, after any repacking."""
+    def repacked(self) -> Problem:
+        """The problem as the kernel meets it."""
         a, b = (
             matrix if axis is None else Matrix.packed(matrix.dtype, matrix.shape, axis)
             for matrix, axis in zip((self.problem.a, self.problem.b), self.repacks, strict=True)
         )
-        return a, b, self.problem.out
+        return replace(self.problem, a=a, b=b)
 
     @property
     def workspace_bytes(self) -> int:
         """The FP32 partials of one call."""
-        return encode(self.schedule, self.reduction).slots * self.tile[0] * self.tile[1] * 4
+        return encode(self.schedule, self.reduction).slots * slot_bytes(self.problem, self.tile)
 
     def __repr__(self) -> str:
         problem, schedule = self.problem, self.schedule
         a, b, out = problem.a, problem.b, problem.out
         cut = int((schedule.workers_per_tile > 1).sum())
         lines = {
-            "problem": f"{problem.m}x{problem.n}x{problem.k}, "
-            f"{a.dtype.name} x {b.dtype.name} -> {out.dtype.name}",
+            "problem": f"{problem.m}x{b.shape[1]}x{problem.k}, "
+            f"{a.dtype.name} x {b.dtype.name} -> {out.dtype.name}" + ", as TF32" * self.uses_tf32,
             "executor": f"{self.executor}, planned for {self.gpu.name}",
             "tile": _describe(self.kernel_shape),
             "schedule": f"{self.policy}: {schedule.space.tiles:,} tiles, {len(schedule.units):,} "
@@ -115,6 +120,10 @@ class Plan:
         return lines
 
 
+def slot_bytes(problem: Problem, tile: Tile) -> int:
+    return tile[0] * tile[1] * problem.halves * 4
+
+
 def _sides(tile: Tile) -> str:
     return "x".join(map(str, tile))
 
@@ -122,5 +131,6 @@ def _sides(tile: Tile) -> str:
 def _describe(shape: KernelShape) -> str:
     if not isinstance(shape, HopperShape):
         return _sides(shape.tile)
-    swapped = ", operands swapped" if shape.swapped else ""
-    return f"{_sides(shape.tile)}, {shape.stages} stages{swapped}"
+    notes = ", operands swapped" * shape.swapped
+    notes += f", {'b' if shape.swapped else 'a'} through registers" * shape.in_registers
+    return f"{_sides(shape.tile)}, {shape.stages} stages{notes}"

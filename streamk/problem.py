@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .activations import Activation
 from .dtypes import Dtype
 from .schedulers.space import ceil_div
 
@@ -24,6 +25,10 @@ class Matrix(NamedTuple):
         return cls(dtype, shape, (pitch, 1) if axis else (1, pitch))
 
     @property
+    def transposed(self) -> "Matrix":
+        return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
+
+    @property
     def nbytes(self) -> int:
         return self.shape[0] * self.shape[1] * self.dtype.itemsize
 
@@ -43,17 +48,6 @@ class Matrix(NamedTuple):
         fits = pitch >= self.shape[axis] and pitch * self.dtype.itemsize % ALIGNMENT == 0
         return pitch if fits else None
 
-    def tma_axis(self, k_axis: int) -> int | None:
-        """The inner axis by which TMA can feed this operand to wgmma. For FP8 it must be K."""
-        axes = (k_axis, 1 - k_axis) if self.dtype.itemsize == 2 else (k_axis,)
-        return next((axis for axis in axes if self.pitch(axis)), None)
-
-    def repack_axis(self, k_axis: int) -> int | None:
-        """The inner axis of the copy that the Hopper kernel needs of this operand, if it does."""
-        if self.tma_axis(k_axis) is not None:
-            return None
-        return self.inner_axis if self.dtype.itemsize == 2 else k_axis
-
     @property
     def vector_axis(self) -> int | None:
         """The axis along which the matrix is made of whole, aligned 16-byte vectors, if any."""
@@ -62,11 +56,26 @@ class Matrix(NamedTuple):
         return axis if whole and self.pitch(axis) else None
 
 
+class Scale(NamedTuple):
+    """An operand's tensor of scales. A line is a row of A or a column of B."""
+
+    lines: int  # that share a scale: 1, 128, or 0 for all
+    blocked: bool  # whether it changes every 128 elements of K
+    strides: tuple[int, int]  # between lines' scales, and along K
+
+
 @dataclass(frozen=True)
 class Problem:
     a: Matrix
     b: Matrix
     out: Matrix
+    scale_a: Scale | None = None
+    scale_b: Scale | None = None
+    bias: Matrix | None = None  # one row
+    activation: str | Activation | None = None
+    residual: Matrix | None = None
+    scale_out: type | None = None  # float, or Scale for a tensor
+    tf32: bool = False
 
     @property
     def m(self) -> int:
@@ -74,12 +83,37 @@ class Problem:
 
     @property
     def n(self) -> int:
-        return self.b.shape[1]
+        """The output's columns, which the schedule covers."""
+        return self.out.shape[1]
 
     @property
     def k(self) -> int:
         return self.a.shape[1]
 
     @property
+    def halves(self) -> int:
+        """The sums behind each output: with SwiGLU, one from each half of B."""
+        return 2 if self.activation == "swiglu" else 1
+
+    @property
     def is_fp8(self) -> bool:
-        return self.a.dtype.itemsize == 1
+        """Whether the tensor cores multiply in FP8."""
+        return self.a.dtype.is_fp8 and self.b.dtype.is_fp8
+
+    @property
+    def itemsize(self) -> int:
+        """Of the format that is multiplied. An FP8 operand is widened to match the other."""
+        return max(self.a.dtype.itemsize, self.b.dtype.itemsize)
+
+    @property
+    def has_block_scales(self) -> bool:
+        return any(scale and scale.blocked for scale in (self.scale_a, self.scale_b))
+
+    @property
+    def halves_are_aligned(self) -> bool:
+        """Whether the second half of a row-major B starts a vector."""
+        return self.halves == 1 or self.n * self.b.dtype.itemsize % ALIGNMENT == 0
+
+    def promotes(self, fast_accum: bool) -> bool:
+        """Whether the sum leaves the tensor core at every step."""
+        return self.has_block_scales or (self.is_fp8 and not fast_accum)

@@ -20,6 +20,11 @@ from numpy.typing import NDArray
 COUNTER_STRIDE = 8
 _FEWEST_COUNTERS = 256
 _RELAXED_CAPTURE = 2
+_HIP_NAMES = {
+    "cuStreamCreate": "hipStreamCreateWithFlags",
+    "cuStreamGetCaptureInfo_v2": "hipStreamGetCaptureInfo_v2",
+    "cuThreadExchangeStreamCaptureMode": "hipThreadExchangeStreamCaptureMode",
+}
 
 Queue = tuple[int, int]  # a stream's handle, and the number of the capture it is in, or 0
 
@@ -39,8 +44,12 @@ def current_device() -> int:
     return torch._C._cuda_getDevice()
 
 
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
 def current_queue(device: int) -> Queue:
-    stream = torch._C._cuda_getCurrentRawStream(device)
+    stream = current_stream(device)
     if not torch._C._cuda_isCurrentStreamCapturing():
         return stream, 0
     status, number = ctypes.c_int(), ctypes.c_uint64()
@@ -99,10 +108,11 @@ def _upload_stream(device: torch.device) -> torch.cuda.ExternalStream:
 
 
 def _call_driver(name: str, *arguments: object) -> None:
+    name = _HIP_NAMES[name] if torch.version.hip else name
     if status := getattr(_driver(), name)(*arguments):
-        raise RuntimeError(f"{name} failed with CUDA error {status}")
+        raise RuntimeError(f"{name} failed with error {status}")
 
 
 @functools.cache
 def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL("libamdhip64.so" if torch.version.hip else "libcuda.so.1")

@@ -8,6 +8,7 @@ from operands import HAS_GPU, HAS_HOPPER
 
 import streamk
 from streamk import calls
+from streamk.bench.duel import allowing_tf32
 
 settings.register_profile(
     "seeded",
@@ -32,6 +33,13 @@ class Executor(NamedTuple):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def matmul_precision():
+    """TF32 is allowed, so that FP32 operands reach the Hopper kernel. It is exact on integers."""
+    with allowing_tf32():
+        yield torch.backends.cuda.matmul
 
 
 @pytest.fixture

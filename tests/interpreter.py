@@ -14,7 +14,7 @@ from triton.language import core  # noqa: F401 (the interpreter patches the modu
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from streamk import planner, resident
+from streamk import formulas, planner, resident
 from streamk.kernels import build
 
 HELD_AS_BITS = {
@@ -37,7 +37,8 @@ def handle_of(values, element):
     if element.name not in HELD_AS_BITS:
         return interpreter.TensorHandle(values.astype(storage), element)
     dtype, bits = HELD_AS_BITS[element.name]
-    raw = torch.from_numpy(np.array(values, np.float32)).to(dtype).view(bits).numpy()
+    wide = formulas.saturated(torch.from_numpy(np.array(values, np.float32)), dtype)
+    raw = wide.to(dtype).view(bits).numpy()
     return interpreter.TensorHandle(raw.view(storage), element)
 
 
@@ -50,8 +51,13 @@ def dot(builder, a, b, total, *precision):
     return handle_of(product + total.data, total.dtype.scalar)
 
 
-def call(function, *arguments):
-    return interpreter.InterpretedFunction(function.fn).rewrite()(*arguments)
+def inline_asm(builder, *arguments):
+    """The kernels' only PTX orders one launch after another."""
+    return mock.Mock(get_result=lambda _: interpreter.TensorHandle(np.zeros(1, np.int32), tl.int32))
+
+
+def call(function, *arguments, **keywords):
+    return interpreter.InterpretedFunction(function.fn).rewrite()(*arguments, **keywords)
 
 
 def typed(types, values):
@@ -79,6 +85,7 @@ def interpreting():
             ("cast_impl", convert),
             ("create_fp_to_fp", convert),
             ("create_dot", dot),
+            ("create_inline_asm", inline_asm),
         ):
             scope.set_attr(builder, name, repair)
         with np.errstate(all="ignore"):
@@ -88,7 +95,7 @@ def interpreting():
 
 
 def load(variant, device):
-    kernel, types, _ = variant.source()
+    kernel, types, *_ = variant.source()
 
     def launch(programs, stream, *values):
         with interpreting():
@@ -111,6 +118,7 @@ def as_a_gpu():
         mock.patch.multiple(
             resident,
             current_device=lambda: None,
+            current_stream=lambda device: 0,
             current_queue=lambda device: (0, 0),
             hold=lambda table, queue: None,
             upload=lambda array, device: torch.from_numpy(array),

@@ -9,6 +9,7 @@ HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+FNUZ = torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
 PAIRS = {
     "fp16": (FP16, FP16),
     "bf16": (BF16, BF16),
@@ -16,6 +17,9 @@ PAIRS = {
     "bf8": (E5M2, E5M2),
     "fp8xbf8": (E4M3, E5M2),
     "bf8xfp8": (E5M2, E4M3),
+    "bf16xfp8": (BF16, E4M3),
+    "bf8xfp16": (E5M2, FP16),
+    "fp32": (FP32, FP32),
 }
 LAYOUTS = ["RR", "RC", "CR", "CC"]
 POLICIES = ["auto", "data_parallel", "split_k", "stream_k", "hybrid", "hybrid_one_tile", "gang"]
@@ -53,3 +57,27 @@ def assert_exact(c, a, b, note=None):
     torch.testing.assert_close(
         c, exact(a, b, c.dtype), rtol=0, atol=0, msg=lambda m: f"{note}: {m}"
     )
+
+
+GRANULARITIES = ["none", "tensor", "line", "1x128", "128x128"]
+
+
+def scales(granularity, lines, k, device="cpu", layout="R"):
+    """Powers of two for a (lines, k) operand, among NaNs, and each element's own."""
+    if granularity == "none":
+        return None, 1
+    height = {"tensor": lines, "128x128": 128}.get(granularity, 1)
+    width = 128 if "x128" in granularity else k
+    shape = math.ceil(lines / height), math.ceil(k / width)
+    view, _ = among_nans(shape, FP32, layout, device)
+    view.copy_(2.0 ** torch.randint(-1, 2, shape, device=device))
+    return view, view.repeat_interleave(height, 0).repeat_interleave(width, 1)[:lines, :k].double()
+
+
+def scaled_pair(a, b, granularities, layouts="RR"):
+    """Options that scale a and b, and the exact product under them."""
+    (m, k), n = a.shape, b.shape[1]
+    scale_a, each_a = scales(granularities[0], m, k, a.device, layouts[0])
+    scale_b, each_b = scales(granularities[1], n, k, a.device, layouts[1])
+    options = {"scale_a": scale_a, "scale_b": None if scale_b is None else scale_b.T}
+    return options, (a.double() * each_a) @ (b.double().T * each_b).T

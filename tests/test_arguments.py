@@ -23,10 +23,10 @@ SCHEDULE = schedulers.schedule(8, 24, 16, workers=2)
         ({"a": A.to_sparse()}, TypeError, "dense"),
         ({"a": A[0]}, ValueError, "a must have 2 dimensions"),
         ({"b": B[:15]}, ValueError, r"do not fit.*\(8, 16\).*\(15, 24\)"),
-        ({"a": A.float(), "b": B.float()}, TypeError, "a's dtype must be one of.*float32"),
+        ({"a": A.double(), "b": B.double()}, TypeError, "a's dtype must be one of.*float64"),
         ({"b": B.int()}, TypeError, "b's dtype"),
         ({"b": B.half()}, TypeError, "one dtype"),
-        ({"b": B.to(E4M3)}, TypeError, "one dtype"),
+        ({"a": A.float(), "b": B.to(E4M3)}, TypeError, "one dtype"),
         ({"b": B.to("meta")}, ValueError, "one device"),
         ({"a": A.to("meta"), "b": B.to("meta"), "out": None}, ValueError, "meta"),
         ({"a": A[:1].expand(2**31, 16), "out": None}, ValueError, "past the limit"),
@@ -47,10 +47,23 @@ SCHEDULE = schedulers.schedule(8, 24, 16, workers=2)
         ({"schedule": SCHEDULE, "workers": 3}, ValueError, "workers=3 conflicts"),
         ({"schedule": SCHEDULE, "policy": "gang"}, ValueError, "conflicts"),
         ({"scale_a": "2"}, TypeError, "scale_a"),
-        ({"scale_a": torch.ones(8, 1)}, ValueError, "scale_a must have one element"),
+        ({"scale_a": torch.ones(8)}, ValueError, r"scale_a has shape \(8,\).*\(8, 1\).*\(1, 1\)"),
+        ({"scale_b": torch.ones(24, 1)}, ValueError, r"one element; or \(1, 24\), for each column"),
+        ({"bias": torch.ones(8)}, ValueError, r"bias must have shape \(24,\) or \(1, 24\)"),
+        ({"bias": torch.ones(24).long()}, TypeError, "bias's dtype"),
+        ({"bias": torch.ones(24, device="meta")}, ValueError, "one device"),
+        ({"bias": 1.0}, TypeError, "bias must be a torch.Tensor"),
+        ({"residual": torch.ones(24)}, ValueError, r"residual must have shape \(8, 24\)"),
+        ({"activation": "tanh"}, ValueError, "unknown activation 'tanh'.*swiglu"),
+        ({"activation": torch.relu}, TypeError, "give an Activation"),
+        ({"activation": "swiglu"}, ValueError, r"out must have shape \(8, 12\)"),
+        ({"activation": "swiglu", "b": B[:, :23]}, ValueError, "N must be even"),
+        ({"alpha": torch.ones(())}, TypeError, "alpha must be a number"),
+        ({"beta": None}, TypeError, "beta must be a number"),
+        ({"scale_out": torch.ones(2)}, ValueError, "scale_out.*one element"),
         ({"scale_b": torch.ones((), dtype=FP16)}, TypeError, "scale_b must be torch.float32"),
         ({"scale_b": torch.ones((), device="meta")}, ValueError, "one device"),
-        ({"out_dtype": E4M3, "out": None}, TypeError, "out_dtype"),
+        ({"out_dtype": torch.int8, "out": None}, TypeError, "out_dtype"),
         ({"out_dtype": "torch.float32", "out": None}, TypeError, "out_dtype"),
         ({"out_dtype": FP16}, TypeError, "out_dtype"),
         ({"out": torch.empty(24, 8)}, ValueError, r"out must have shape \(8, 24\)"),
@@ -85,6 +98,8 @@ def test_out_may_interleave_with_an_input_but_not_touch_it():
     out = torch.ones(8, 24)
     with pytest.raises(ValueError, match="out overlaps scale_a"):
         streamk.matmul(A, B, scale_a=out[3, 3], out=out)
+    with pytest.raises(ValueError, match="out overlaps residual"):
+        streamk.matmul(A, B, residual=out[:1].expand(8, 24), out=out)
 
 
 @given(st.tuples(*[st.integers(1, 5)] * 2), st.tuples(*[st.integers(0, 8)] * 2))
@@ -122,3 +137,11 @@ def test_autograd_notices_that_out_was_overwritten(executor):
     executor.matmul(a, b, out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_torch_compile_steps_around_the_calls():
+    def layer(x):
+        q, scale = streamk.quantize(x * 2)
+        return streamk.matmul(q, B, scale_a=scale) + 1
+
+    assert torch.equal(torch.compile(layer, backend="eager")(A), layer(A))

@@ -1,11 +1,12 @@
 import json
+import math
 
 import pytest
 import torch
-from operands import HAS_GPU
+from operands import HAS_GPU, HAS_HOPPER
 from typer.testing import CliRunner
 
-from streamk.bench import duel
+from streamk.bench import duel, products, timing
 from streamk.bench.classes import CLASSES
 from streamk.cli import app
 
@@ -20,7 +21,7 @@ def test_run_with_no_flags():
     assert all(word in result.output for word in ("schedule", "within tolerance", "speed-up"))
 
 
-@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp8", "bf8"])
+@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp8", "bf8", "fp32"])
 def test_run_follows_its_flags(dtype):
     result = streamk("run", "-m", 33, "-n", 48, "-k", 640, "--dtype", dtype, "--policy", "stream_k")
     assert result.exit_code == 0, result.output
@@ -29,7 +30,7 @@ def test_run_follows_its_flags(dtype):
 
 
 def test_a_wrong_result_fails_the_run(monkeypatch):
-    monkeypatch.setattr(duel, "matmul", lambda a, b, **options: torch.mm(a, b) + 1)
+    monkeypatch.setattr(products, "matmul", lambda a, b, **options: torch.mm(a, b) + 1)
     result = streamk("run", "-m", 8, "-n", 8, "-k", 8)
     assert result.exit_code == 1
     assert "elements are wrong" in result.output
@@ -74,3 +75,14 @@ def test_classes_draw_their_shapes_from_the_seed():
     assert all(
         3072 <= size <= 8192 and size % 128 == 0 for shape in shapes("large") for size in shape
     )
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_every_class_checks_and_times_its_case(name, monkeypatch):
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setattr(timing, "ROTATED_BYTES", 1)
+    monkeypatch.setattr(timing, "_EAGER_MICROSECONDS", 1)
+    device = torch.device("cuda" if HAS_HOPPER else "cpu")
+    result = duel.run_case((128, 256, 512), CLASSES[name].setup, device)
+    assert result[:3] == (128, 256, 512)
+    assert 0 < result.speedup < math.inf

@@ -27,20 +27,30 @@ import streamk
 from streamk import resident, schedulers, testing
 
 
-def square_tile(dtype=BF16):
-    return 128, 128, 128 // dtype.itemsize
+def square_tile(*dtypes, executor="hopper"):
+    sizes = {dtype.itemsize for dtype in dtypes or [BF16]}
+    return 128, 128, 128 // (min(sizes) if executor == "hopper" else max(sizes))
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("layouts", LAYOUTS)
 @pytest.mark.parametrize("dtypes", PAIRS)
 def test_every_dtype_layout_policy_and_reduction(executor, dtypes, layouts, reduction):
-    for policy in POLICIES:
+    # The interpreter is slow and blind to the policy, so each of its cases takes a share of them.
+    case = LAYOUTS.index(layouts) * 2 + REDUCTIONS.index(reduction)
+    interpreted = executor == ("portable", "cpu")
+    for policy in (POLICIES * 2)[case : case + 1] if interpreted else POLICIES:
         a, b = pair(144, 528, 272, PAIRS[dtypes], layouts, executor.device)
-        options = {"policy": policy, "reduction": reduction, "tile": square_tile(a.dtype)}
+        tile = square_tile(a.dtype, b.dtype, executor=executor.name)
+        options = {"policy": policy, "reduction": reduction, "tile": tile}
         c = executor.matmul(a, b, workers=4, out_dtype=FP32, **options)
         assert_exact(c, a, b, policy)
-        cuts = streamk.plan(a, b, workers=4, **options).schedule.max_workers_per_tile > 1
+        cuts = (
+            streamk.plan(
+                a, b, workers=4, executor=executor.name, **options
+            ).schedule.max_workers_per_tile
+            > 1
+        )
         assert cuts or policy in ("auto", "data_parallel")
 
 
@@ -93,7 +103,7 @@ def test_out_is_filled_and_nothing_around_it(executor, layout, dtype):
 def test_drawn_problems(executor, shape, dtypes, layouts, policy, reduction, workers):
     a, b = pair(*shape, PAIRS[dtypes], layouts, executor.device)
     c = executor.matmul(a, b, policy=policy, reduction=reduction, workers=workers)
-    assert c.dtype == (FP16 if dtypes == "fp16" else BF16)
+    assert c.dtype == (FP16 if "fp16" in dtypes else FP32 if dtypes == "fp32" else BF16)
     assert_exact(c, a, b)
 
 
@@ -180,7 +190,7 @@ def test_empty_products(executor, shape):
 
 
 @pytest.mark.parametrize("draw", [torch.randn, torch.rand])
-@pytest.mark.parametrize("dtypes", ["fp16", "bf16", "fp8", "bf8"])
+@pytest.mark.parametrize("dtypes", ["fp16", "bf16", "fp8", "bf8", "fp32"])
 def test_real_data_is_within_tolerance(executor, dtypes, draw):
     a, w = (draw(rows, 8192, device=executor.device).to(PAIRS[dtypes][0]) for rows in (48, 80))
     for policy in ("data_parallel", "stream_k"):
@@ -195,3 +205,20 @@ def test_the_reference_ignores_autocast_and_takes_any_tile():
     with torch.autocast("cpu"):
         c = streamk.matmul(a, b, **options)
     testing.assert_close(c, a, b, **options)
+
+
+def test_fp32_follows_torchs_precision_setting(executor, matmul_precision):
+    """1 + 3 / 4096 lies between two TF32 numbers, nearer the upper."""
+    a = torch.full((16, 64), 1 + 3 / 4096, device=executor.device)
+    b = torch.eye(64, device=executor.device)
+    rounded = 1 + 3 / 4096 if executor.name == "reference" else 1 + 1 / 1024
+    assert (executor.matmul(a, b) == rounded).all()
+    assert (executor.matmul(b, a.T) == rounded).all()
+    matmul_precision.fp32_precision = "ieee"
+    if executor.name == "hopper":
+        with pytest.raises(ValueError, match="TF32"):
+            executor.matmul(a, b)
+        executor = executor._replace(name=None)
+    assert torch.equal(executor.matmul(a, b), a)
+    x, y = torch.rand(40, 2048, device=a.device), torch.rand(2048, 48, device=a.device)
+    testing.assert_close(executor.matmul(x, y, splits=1), x, y, executor=executor.name, splits=1)

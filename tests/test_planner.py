@@ -2,11 +2,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from operands import BF16, E4M3, POLICIES, REDUCTIONS, pair
+from operands import BF16, E4M3, FNUZ, POLICIES, REDUCTIONS, pair
 
 import streamk
 from streamk import cost, gpus
-from streamk.kernel_shapes import hopper_shapes
+from streamk.kernel_shapes import HOPPER_16_BIT
 
 sizes = st.floats(0, 15).map(lambda power: round(2**power))
 
@@ -45,9 +45,7 @@ def test_the_workspace_stays_under_64_mb(m, n, k, policy, reduction, fp8):
 
 @given(sizes, sizes, sizes)
 def test_pruning_never_loses_the_best_candidate(m, n, k):
-    best = min(
-        plan(m, n, k, tile=each.tile).candidates[0].estimate.total for each in hopper_shapes(2)
-    )
+    best = min(plan(m, n, k, tile=each.tile).candidates[0].estimate.total for each in HOPPER_16_BIT)
     assert plan(m, n, k).candidates[0].estimate.total == best
 
 
@@ -78,7 +76,18 @@ def test_only_operands_that_wgmma_cannot_read_are_repacked(layouts):
 
     assert repacks((BF16, BF16), layouts) == (None, None)
     assert None not in repacks((BF16, BF16), layouts.lower())
-    assert repacks((E4M3, E4M3), layouts) == ({"C": 1}.get(layouts[0]), {"R": 0}.get(layouts[1]))
+
+
+def test_a_row_major_fp8_weight_is_transposed_where_that_is_cheapest():
+    def transposing(m):
+        a, b = (
+            torch.empty(shape, dtype=E4M3, device="meta") for shape in [(m, 8192), (8192, 8192)]
+        )
+        chosen = streamk.plan(a, b, "h100")
+        return chosen.kernel_shape.in_registers, chosen.repacks[1] is not None
+
+    assert transposing(8) == (True, False)
+    assert transposing(16384) == (False, True)
 
 
 def test_a_plan_says_what_and_why():
@@ -95,7 +104,7 @@ def test_a_plan_says_what_and_why():
         ({"tile": (7, 7, 7)}, r"no tile \(7, 7, 7\).*\(128, 256, 64\)"),
         ({"tile": (128, 256, 64), "executor": "portable"}, r"no tile.*\(128, 128, 64\)"),
         ({"gpu": "a100", "executor": "hopper"}, "does not run on A100"),
-        ({"gpu": "a100", "dtype": E4M3}, "needs compute capability 8.9"),
+        ({"executor": "hopper", "dtype": FNUZ[0]}, "fnuz"),
     ],
 )
 def test_what_a_gpu_lacks_is_named(options, message):

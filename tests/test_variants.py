@@ -1,12 +1,16 @@
 """Kernel variants that cover every pair of settings: compiled for sm_90, and run on one."""
 
+import dataclasses
+import functools
 import itertools
 import random
+import re
 
 import pytest
 import torch
 from operands import (
     BF16,
+    E4M3,
     FP16,
     FP32,
     HAS_HOPPER,
@@ -14,79 +18,149 @@ from operands import (
     PAIRS,
     REDUCTIONS,
     among_nans,
-    assert_exact,
+    integers,
     pair,
+    scaled_pair,
 )
 
 import streamk
-from streamk.kernel_shapes import HOPPER_SHARED_BYTES, hopper_shapes, portable_shapes
-from streamk.problem import Matrix
+from streamk import dtypes, fitting, formulas, gpus, schedulers
+from streamk.calls import plan_with_inputs
+from streamk.kernel_shapes import HOPPER_16_BIT, HOPPER_FP8, HOPPER_IN_REGISTERS, PORTABLE
+from streamk.problem import Matrix, Problem, Scale
 
 pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget
 
-from streamk import dtypes
 from streamk.kernels import build, hopper, portable, repack
+from streamk.launch import Launch
 
 SM_90 = GPUTarget("cuda", 90, 32)
+SHAPE = 464, 608, 1104
 FP8_PAIRS = ["fp8", "bf8", "fp8xbf8", "bf8xfp8"]
+SCALES = [("none", "none"), ("line", "line"), ("1x128", "128x128"), ("128x128", "1x128")]
+KINDS = {
+    "none": None,
+    "line": Scale(1, False, (1, 1)),
+    "1x128": Scale(1, True, (1, 1)),
+    "128x128": Scale(128, True, (1, 1)),
+}
+COMMON = {
+    "out_dtype": [FP16, BF16, FP32, E4M3],
+    "out_layout": "RCr",
+    "reduction": REDUCTIONS,
+    "epilogue": ["none", "relu", "swiglu"],
+}
+FAMILIES = [
+    ("hopper", HOPPER_16_BIT, {"dtypes": ["fp16", "bf16", "fp32"], "layouts": LAYOUTS}),
+    ("hopper", HOPPER_FP8, {"dtypes": FP8_PAIRS, "layouts": ["RC"], "fast_accum": [False, True]}),
+    (
+        "hopper",
+        HOPPER_IN_REGISTERS,
+        {"dtypes": ["bf16xfp8", "bf8xfp16", "fp8xbf8", "fp32"], "layouts": LAYOUTS},
+    ),
+    (
+        "portable",
+        PORTABLE,
+        {"dtypes": ["bf16", "fp8xbf8", "bf8xfp16", "fp32"], "layouts": ["RC", "CR", "rc"]},
+    ),
+]
 
 
-def pairwise(**factors):
-    """Greedily, few combinations in which every two values of different factors meet."""
-    rows = [tuple(zip(factors, row, strict=True)) for row in itertools.product(*factors.values())]
-    random.Random(0).shuffle(rows)
-    pairs = {row: set(itertools.combinations(row, 2)) for row in rows}
+def pairwise(is_legal, **factors):
+    """Greedily, few legal combinations in which every two values that can meet do."""
+    generator = random.Random(0)
+    drawn = [
+        tuple((name, generator.choice(each)) for name, each in factors.items()) for _ in range(1500)
+    ]
+    pairs = {row: set(itertools.combinations(row, 2)) for row in drawn if is_legal(dict(row))}
     unmet = set().union(*pairs.values())
     while unmet:
-        best = max(rows, key=lambda row: len(pairs[row] & unmet))
+        best = max(pairs, key=lambda row: len(pairs[row] & unmet))
         unmet -= pairs[best]
         yield dict(best)
 
 
-def variants(executor, shapes, layouts):
-    for itemsize in (2, 1):
-        for case in pairwise(
-            tile=[shape.tile for shape in shapes(itemsize)],
-            dtypes=["fp16", "bf16"] if itemsize == 2 else FP8_PAIRS,
-            layouts=layouts[itemsize],
-            out_dtype=[FP16, BF16, FP32],
-            out_layout="RCr",
-            reduction=REDUCTIONS,
-            fast_accum=[False] if itemsize == 2 else [False, True],
-        ):
-            name = "-".join(map(str, case.values())).replace("torch.", "").replace(" ", "")
-            yield pytest.param(executor, case, id=f"{executor}-{name}")
-
-
-@pytest.mark.parametrize(
-    ("name", "case"),
-    [
-        *variants("hopper", hopper_shapes, {2: LAYOUTS, 1: ["RC"]}),
-        *variants("portable", portable_shapes, dict.fromkeys((1, 2), (*LAYOUTS, "rc"))),
-    ],
-)
-def test_variant(name, case):
-    device = "cuda" if HAS_HOPPER else "cpu"
-    options = {key: case[key] for key in ("tile", "reduction", "fast_accum")}
-    a, b = pair(464, 592, 1104, PAIRS[case["dtypes"]], case["layouts"], device)
-    out, storage = among_nans((464, 592), case["out_dtype"], case["out_layout"], device)
-    plan = streamk.plan(a, b, "h100", executor=name, out=out, **options)
-    assert plan.repacks == (None, None)
-    kernel = build.compile_variant(
-        {"hopper": hopper, "portable": portable}[name].Variant.of(plan), SM_90
+def call(case, device):
+    """The case's operands, options and exact result, and the storage around its output."""
+    m, n, k = SHAPE
+    a, b = pair(m, n, k, PAIRS[case["dtypes"]], case["layouts"], device)
+    options, result = scaled_pair(a, b, case["scales"], "CR")
+    if case["epilogue"] == "relu":
+        bias, residual = integers((1, n), device=device)[0], integers((m, n), device=device)
+        options.update(activation="relu", bias=bias, residual=residual, scale_out=0.5)
+        result = ((result + bias).relu() + residual) / 2
+    elif case["epilogue"] == "swiglu":
+        # So far from zero that silu is the identity, in FP32.
+        bias = torch.tensor([2048.0, 0], device=device).repeat_interleave(n // 2)
+        options.update(activation="swiglu", bias=bias, scale_out=2.0**-11)
+        result = (result[:, : n // 2] + 2048) * result[:, n // 2 :] / 2048
+    options["out"], storage = among_nans(
+        result.shape, case["out_dtype"], case["out_layout"], device
     )
-    assert kernel.metadata.shared <= HOPPER_SHARED_BYTES
-    if name == "hopper":
-        assert "wgmma.mma_async" in kernel.asm["ptx"]
-        assert "cp.async.bulk.tensor" in kernel.asm["ptx"]
-    else:
-        assert "mma" in kernel.asm["ptx"]
+    options.update(reduction=case["reduction"], fast_accum=case.get("fast_accum", False))
+    return a, b, options, result, storage
+
+
+def fitted(name, case, problem, promote):
+    """The case's kernel shape as fitted to the problem, or None if it does not fit."""
+    shape = case["shape"]
+    if name == "portable":
+        shapes = fitting.portable_shapes(problem, gpus.H100)
+        return next((each for each in shapes if each.tile[:2] == shape.tile[:2]), None)
+
+    def outline(each):
+        swapped = each.swapped and not each.in_registers
+        return each.consumers, each.rows, sum(each.widths), each.in_registers, swapped
+
+    shapes = fitting.hopper_shapes(problem, promote)
+    return next((each for each in shapes if outline(each) == outline(shape)), None)
+
+
+def is_legal(name, case):
+    m, n, k = SHAPE
+    a, b = (
+        Matrix.packed(dtypes.from_torch("dtype", dtype), shape, int(layout in "Rr"))
+        for dtype, shape, layout in zip(
+            PAIRS[case["dtypes"]], [(m, k), (k, n)], case["layouts"], strict=True
+        )
+    )
+    gated = case["epilogue"] == "swiglu"
+    scales = [KINDS[each] for each in case["scales"]]
+    out = Matrix.packed(dtypes.FP32, (m, n // (1 + gated)), 1)
+    problem = Problem(a, b, out, *scales, activation="swiglu" if gated else None)
+    return fitted(name, case, problem, problem.promotes(case.get("fast_accum", False))) is not None
+
+
+def variants():
+    for name, shapes, factors in FAMILIES:
+        legal = functools.partial(is_legal, name)
+        for case in pairwise(legal, shape=shapes, scales=SCALES, **COMMON, **factors):
+            label = "-".join(map(str, [name, case["shape"].tile, *list(case.values())[1:]]))
+            yield pytest.param(name, case, id=re.sub(r"torch\.|[ ']", "", label))
+
+
+@pytest.mark.parametrize(("name", "case"), list(variants()))
+def test_variant(name, case):
+    a, b, options, result, storage = call(case, "cuda" if HAS_HOPPER else "cpu")
+    plan, inputs = plan_with_inputs(a, b, "h100", executor=name, **options)
+    plan = dataclasses.replace(plan, kernel_shape=fitted(name, case, plan.problem, plan.promotes))
+    variant = {"hopper": hopper, "portable": portable}[name].Variant.of(plan)
+    kernel = build.compile_variant(variant, SM_90)
+    assert kernel.metadata.shared <= fitting.HOPPER_SHARED_BYTES
+    assert ("wgmma.mma_async" if name == "hopper" else "mma") in kernel.asm["ptx"]
     if HAS_HOPPER:
-        for policy, workers in ("data_parallel", 3), ("hybrid", 5), ("stream_k", None):
-            out.fill_(torch.nan)
-            streamk.matmul(a, b, executor=name, out=out, policy=policy, workers=workers, **options)
-            assert_exact(out, a, b, policy)
+        out = options["out"]
+        wanted = formulas.saturated(result.float(), out.dtype).to(out.dtype).float()
+        for policy, workers in ("data_parallel", 3), ("hybrid", 5), ("stream_k", 132):
+            out.copy_(torch.full(out.shape, torch.nan))
+            schedule = schedulers.schedule(
+                *out.shape, SHAPE[2], plan.kernel_shape.tile, workers, policy
+            )
+            Launch(dataclasses.replace(plan, schedule=schedule), out.device)(inputs, out)
+            torch.testing.assert_close(
+                out.float(), wanted, rtol=0, atol=0, msg=f"{policy}: {{}}".format
+            )
         assert int(storage.isnan().sum()) == storage.numel() - out.numel()
 
 
@@ -99,7 +173,7 @@ def test_repack(kernel_device, dtype, layout, axis):
     source, _ = among_nans(shape, element, layout, kernel_device)
     source.copy_(torch.randn(shape).to(element))
     matrix = Matrix(dtype, shape, source.stride(), source.data_ptr() % 16 == 0)
-    copier = repack.Repack(matrix, axis, source.device)
+    copier = repack.Repack(matrix, axis, gpus.H100, source.device)
     copy = copier(source, 0).as_strided(shape, Matrix.packed(dtype, shape, axis).strides)
     assert torch.equal(copy.float(), source.float())
 

@@ -8,6 +8,7 @@ import functools
 import json
 import time
 from collections import defaultdict
+from dataclasses import astuple, replace
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -19,18 +20,21 @@ from numpy.typing import NDArray
 from rich.progress import track
 from scipy.optimize import least_squares
 
-import streamk
-from streamk import cost, dtypes, gpus, planner
+from streamk import cost, fitting, gpus, planner, schedulers
+from streamk.arguments import read_call
 from streamk.bench import timing
-from streamk.bench.classes import CLASSES
-from streamk.bench.duel import Duel
-from streamk.kernel_shapes import hopper_shapes
+from streamk.bench.classes import CLASSES, Setup
+from streamk.bench.duel import allowing_tf32
+from streamk.bench.products import Product
+from streamk.kernel_shapes import HopperShape
+from streamk.launch import Launch
 from streamk.options import Options
-from streamk.problem import Matrix, Problem
+from streamk.plans import Plan
+from streamk.problem import Problem
 from streamk.schedulers import policies
 
 app = typer.Typer(help=__doc__, add_completion=False)
-SWEPT = ("large", "decode", "waves", "deep", "corpus", "fp8-large", "fp8-decode")
+SWEPT = [name for name in CLASSES if not name.startswith(("host", "ragged", "cost", "quantize"))]
 # Left free, these drift past what the hardware allows, and the model extrapolates badly.
 BOUNDS = {
     "tensor_slowdown": (1, 2),
@@ -48,28 +52,50 @@ def sweep(output: Path, seed: int = 1, count: int = 24, candidates: int = 40) ->
     cases = [(name, shape) for name in SWEPT for shape in CLASSES[name].shapes(name, seed, count)]
     with output.open("a") as lines:
         for name, shape in track(cases, "Sweeping"):
-            duel = Duel(shape, CLASSES[name].dtype, torch.device("cuda"), b_row_major=False)
-            problem, gpu = duel.plan.problem, duel.plan.gpu
-            priced = {}
-            for kernel in hopper_shapes(problem.a.dtype.itemsize):
-                model = cost.Model(problem, gpu, kernel, gpu.sms)
-                for policy, splits in planner.choices(model.space, gpu.sms, Options()):
-                    deal = policies.deal(model.space, gpu.sms, policy, splits)
-                    priced[kernel.tile, deal] = (
-                        model.estimate(deal).total,
-                        kernel.tile,
-                        policy,
-                        splits,
-                    )
-            sets, runs = duel.operand_sets(), []
-            for _, tile, policy, splits in sorted(priced.values())[:candidates]:
-                call = functools.partial(streamk.matmul, tile=tile, policy=policy, splits=splits)
-                replay = timing.Replay(call, sets)
-                time.sleep(timing.REST_SECONDS)
-                runs.append((replay.microseconds(), tile, policy, splits))
-            record = {"class": name, "shape": shape, "dtype": problem.a.dtype, "gpu": gpu}
-            print(json.dumps({**record, "runs": runs}), file=lines, flush=True)
+            print(json.dumps(measure(name, shape, candidates)), file=lines, flush=True)
             torch.cuda.empty_cache()
+
+
+def measure(name: str, shape: tuple[int, int, int], candidates: int) -> Record:
+    product = _product(name, shape, "cuda")
+    plan, runs = product.plan, []
+    calls = []
+    for operands in product.ours.operand_sets():
+        a, b, options = product.arguments(*operands)
+        calls.append((read_call(a, b, **options)[1],))
+    out = a.new_empty(shape[:2], dtype=getattr(torch, plan.problem.out.dtype.torch))
+    for kernel, policy, splits in ranked(plan, candidates):
+        schedule = schedulers.schedule(*shape, kernel.tile, plan.workers, policy, splits)
+        launch = Launch(replace(plan, kernel_shape=kernel, schedule=schedule), out.device)
+        replay = timing.Replay(functools.partial(launch, out=out), calls)
+        time.sleep(min(timing.REST_SECONDS, replay.microseconds() * len(calls) * 4e-6))
+        runs.append((replay.microseconds(), astuple(kernel), policy, splits))
+    return {"class": name, "shape": shape, "gpu": plan.gpu, "runs": runs}
+
+
+def ranked(plan: Plan, count: int) -> list[tuple[HopperShape, str, int | None]]:
+    """A kernel shape's lesser deals are marked down, so that many shapes are tried."""
+    entries = []
+    for kernel in fitting.hopper_shapes(plan.problem, plan.promotes):
+        model = cost.Model(plan.problem, plan.gpu, kernel, plan.workers)
+        choices = planner.choices(model.space, plan.workers, Options())
+        deals = {policies.deal(model.space, plan.workers, *each): each for each in choices}
+        totals = sorted((model.estimate(deal).total, deal) for deal in deals)
+        for place, (total, deal) in enumerate(totals):
+            entries.append((total * (1 + 0.1 * place), (kernel, *deals[deal])))
+    return [entry for _, entry in sorted(entries, key=lambda pair: pair[0])[:count]]
+
+
+def _product(name: str, shape: tuple[int, int, int], device: str) -> Product:
+    setup = CLASSES[name].setup
+    assert isinstance(setup, Setup)
+    with allowing_tf32():
+        return Product(shape, setup._replace(quantizes=False), torch.device(device))
+
+
+@functools.cache
+def _problem(name: str, shape: tuple[int, int, int]) -> Problem:
+    return _product(name, shape, "meta").plan.problem
 
 
 @app.command()
@@ -106,16 +132,12 @@ def _measured(record: Record) -> NDArray[np.float64]:
 
 
 def _predicted(record: Record, constants: cost.Constants) -> NDArray[np.float64]:
-    (m, n, k), dtype, gpu = record["shape"], dtypes.Dtype(*record["dtype"]), record["gpu"]
-    gpu = gpus.Gpu(gpu[0], tuple(gpu[1]), *gpu[2:])
-    a, b = Matrix(dtype, (m, k), (k, 1)), Matrix(dtype, (k, n), (1, k))
-    problem = Problem(a, b, Matrix(dtypes.BF16, (m, n), (n, 1)))
-    shapes = hopper_shapes(dtype.itemsize)
-    models = {shape.tile: cost.Model(problem, gpu, shape, gpu.sms, constants) for shape in shapes}
+    problem, gpu = _problem(record["class"], tuple(record["shape"])), gpus.Gpu(*record["gpu"])
+    model = functools.cache(lambda kernel: cost.Model(problem, gpu, kernel, gpu.sms, constants))
     totals = []
-    for _, tile, policy, splits in record["runs"]:
-        model = models[tuple(tile)]
-        totals.append(model.estimate(policies.deal(model.space, gpu.sms, policy, splits)).total)
+    for _, (consumers, rows, widths, *rest), policy, splits in record["runs"]:
+        priced = model(HopperShape(consumers, rows, tuple(widths), *rest))
+        totals.append(priced.estimate(policies.deal(priced.space, gpu.sms, policy, splits)).total)
     return np.array(totals)
 
 

@@ -1,32 +1,50 @@
-"""The classes of shapes, and the stock call that each is timed against."""
+"""The classes of shapes, and what is timed on each."""
 
 import math
 import random
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..dtypes import BF16, FP8, Dtype
+from ..dtypes import BF16, FP8, FP32, Dtype
 from .layers import LAYERS
 
 Shape = tuple[int, int, int]
+Draw = Callable[[random.Random], Shape]
+
+
+class Setup(NamedTuple):
+    a: Dtype = BF16
+    b: Dtype = BF16
+    layout: str = "RC"  # of a and then b: row- or column-major. RC is a @ w.T
+    scales: str = "tensor"  # of FP8 operands: "tensor", "row" or "block"
+    activation: str | None = None  # with a bias
+    quantizes: bool = False  # a is BF16, and each call quantises it first
+    peer: str = "stock"  # or "bf16": torch.mm on BF16; or "plain": ours with one scale, unfused
+    eager: bool = False  # timed as wall time a call, and not in a graph
+
+
+class Quantizing(NamedTuple):
+    """`quantize` alone, on an M x K matrix, against a copy that moves as many bytes."""
+
+    block: tuple[int, int] | None
 
 
 class ShapeClass(NamedTuple):
-    draw: Callable[[random.Random], Shape]
-    dtype: Dtype = BF16
-    b_row_major: bool = False  # otherwise the product is a @ w.T
-    eager: bool = False  # timed as wall time a call, and not in a graph
+    draw: Draw
+    setup: Setup | Quantizing = Setup()
+    share: float = 1  # of the shapes asked for
 
     def shapes(self, name: str, seed: int, count: int) -> list[Shape]:
         generator = random.Random(f"{name} {seed}")
-        return list(dict.fromkeys(self.draw(generator) for _ in range(count)))
+        draws = range(math.ceil(count * self.share))
+        return list(dict.fromkeys(self.draw(generator) for _ in draws))
 
 
 def _size(generator: random.Random, low: int, high: int, multiple: int = 1) -> int:
     return multiple * round(math.exp(generator.uniform(math.log(low), math.log(high))) / multiple)
 
 
-def _cube(low: int, high: int, multiple: int) -> Callable[[random.Random], Shape]:
+def _cube(low: int, high: int, multiple: int) -> Draw:
     def draw(generator: random.Random) -> Shape:
         m, n, k = (_size(generator, low, high, multiple) for _ in range(3))
         return m, n, k
@@ -34,8 +52,8 @@ def _cube(low: int, high: int, multiple: int) -> Callable[[random.Random], Shape
     return draw
 
 
-def _layer(low: int, high: int) -> Callable[[random.Random], Shape]:
-    return lambda generator: (_size(generator, low, high), *generator.choice(LAYERS))
+def _layer(low: int, high: int, multiple: int = 1) -> Draw:
+    return lambda generator: (_size(generator, low, high, multiple), *generator.choice(LAYERS))
 
 
 def _deep(generator: random.Random) -> Shape:
@@ -50,15 +68,47 @@ def _ragged(generator: random.Random) -> Shape:
             return m, n, k
 
 
+def _matrix(generator: random.Random) -> Shape:
+    return _size(generator, 4096, 16384, 128), 0, _size(generator, 4096, 16384, 128)
+
+
+_LARGE = _cube(3072, 8192, 128)
+# torch._scaled_mm takes block scales only if M is a multiple of 4.
+_SCALED = _layer(4, 1024, 4)
+_FP8 = Setup(FP8, FP8)
+_BLOCKS = {"block": (1, 128), "tile": (128, 128), "row": (1, -1), "tensor": None}
+
 CLASSES = {
-    "large": ShapeClass(_cube(3072, 8192, 128)),
+    "large": ShapeClass(_LARGE),
     "decode": ShapeClass(_layer(1, 64)),
     "waves": ShapeClass(_layer(128, 2048)),
     "deep": ShapeClass(_deep),
     "corpus": ShapeClass(_cube(128, 8192, 16)),
     "ragged": ShapeClass(_ragged),
-    "fp8-large": ShapeClass(_cube(3072, 8192, 128), FP8),
-    "fp8-decode": ShapeClass(_layer(1, 64), FP8),
-    "fp8-layout": ShapeClass(_layer(1, 4096), FP8, b_row_major=True),
-    "host": ShapeClass(lambda _: (16, 256, 512), eager=True),
+    "host": ShapeClass(lambda _: (16, 256, 512), Setup(eager=True)),
+    "fp8-large": ShapeClass(_LARGE, _FP8),
+    "fp8-decode": ShapeClass(_layer(1, 64), _FP8),
+    "fp8-row": ShapeClass(_SCALED, _FP8._replace(scales="row")),
+    "fp8-block": ShapeClass(_SCALED, _FP8._replace(scales="block")),
+    "fp8-layout": ShapeClass(_layer(1, 4096), _FP8._replace(layout="RR")),
+    "fp8-weight": ShapeClass(_layer(1, 64), Setup(BF16, FP8, scales="row", peer="bf16")),
+    "fp8-quantized": ShapeClass(
+        _SCALED, _FP8._replace(scales="block", quantizes=True, peer="bf16"), 1 / 2
+    ),
+    **{
+        f"cost-{scales}": ShapeClass(_SCALED, _FP8._replace(scales=scales, peer="plain"), 1 / 2)
+        for scales in ("row", "block")
+    },
+    **{
+        f"cost-{name}": ShapeClass(_layer(1, 2048), Setup(activation=name, peer="plain"), 1 / 2)
+        for name in ("relu", "gelu")
+    },
+    **{
+        f"tf32-{layout.lower()}": ShapeClass(_LARGE, Setup(FP32, FP32, layout), 1 / 4)
+        for layout in ("RC", "RR", "CC", "CR")
+    },
+    **{
+        f"quantize-{name}": ShapeClass(_matrix, Quantizing(block), 1 / 6)
+        for name, block in _BLOCKS.items()
+    },
 }

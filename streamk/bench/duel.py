@@ -1,25 +1,29 @@
-"""One product, checked and then timed beside stock PyTorch."""
+"""One case of the benchmark: checked, and then timed beside its peer."""
 
-import functools
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from ..calls import matmul, plan
-from ..dtypes import Dtype
-from ..plans import Plan
-from ..testing import assert_close
+from ..quantization import quantize
 from . import timing
-from .classes import Shape
+from .classes import Quantizing, Setup, Shape
+from .products import Product
 
-# An H100's measured ceilings: a launch in us, then 16-bit operations and bytes a microsecond.
-_LAUNCH, _OPERATIONS, _BYTES = 2.0, {2: 800e6, 1: 1550e6}, 3.0e6
-_SCALED_MM_MULTIPLE = 16
+# An H100's measured ceilings: a launch in us, then operations by operand size, and bytes, a us.
+_LAUNCH, _OPERATIONS, _BYTES = 2.0, {4: 410e6, 2: 800e6, 1: 1550e6}, 3.0e6
 
 
 class Result(NamedTuple):
-    plan: Plan
+    m: int
+    n: int
+    k: int
+    dtype: str
+    layout: str
+    tile: tuple[int, ...] | None
+    policy: str | None
+    h100_limit_us: float
     peer: str
     ours_us: float
     peer_us: float
@@ -28,72 +32,55 @@ class Result(NamedTuple):
     def speedup(self) -> float:
         return self.peer_us / self.ours_us
 
-    @property
-    def operations(self) -> int:
-        problem = self.plan.problem
-        return 2 * problem.m * problem.n * problem.k
 
-    @property
-    def h100_limit_us(self) -> float:
-        problem = self.plan.problem
-        moved = problem.a.nbytes + problem.b.nbytes + problem.out.nbytes
-        return _LAUNCH + max(
-            self.operations / _OPERATIONS[problem.a.dtype.itemsize], moved / _BYTES
-        )
+def run_case(shape: Shape, setup: Setup | Quantizing, device: torch.device) -> Result:
+    if isinstance(setup, Quantizing):
+        return _time_quantize(shape, setup, device)
+    with allowing_tf32():
+        product = Product(shape, setup, device)
+        product.check()
+        return time_product(product)
 
 
-class Duel:
-    """Random operands, and both contenders. The product is a @ w.T unless `b_row_major`."""
+def time_product(product: Product) -> Result:
+    peer, plan, setup = product.peer(), product.plan, product.setup
+    problem = plan.problem
+    computing = 2 * problem.m * problem.n * problem.k / _OPERATIONS[problem.itemsize]
+    moving = (problem.a.nbytes + problem.b.nbytes + problem.out.nbytes) / _BYTES
+    dtype = setup.a.name if setup.a == setup.b else f"{setup.a.name} x {setup.b.name}"
+    described = *product.shape, dtype, setup.layout, plan.tile, plan.policy
+    ours_us, peer_us = timing.compare([product.ours, peer], setup.eager)
+    return Result(*described, _LAUNCH + max(computing, moving), peer.name, ours_us, peer_us)
 
-    def __init__(
-        self, shape: Shape, dtype: Dtype, device: torch.device, b_row_major: bool, **options: Any
-    ) -> None:
-        self._shape, self._device, self._b_row_major = shape, device, b_row_major
-        self._dtype = getattr(torch, dtype.torch)
-        self._one = torch.ones((), device=device)
-        scales = {"scale_a": self._one, "scale_b": self._one} if dtype.itemsize == 1 else {}
-        self._options = {**scales, **options}
-        self._first = self._operands()
-        self.plan = plan(self._first[0], self._first[1], **self._options)
 
-    def check(self) -> None:
-        assert_close(matmul(*self._first, **self._options), *self._first, **self._options)
+@contextlib.contextmanager
+def allowing_tf32() -> Iterator[None]:
+    settings = torch.backends.cuda.matmul
+    before, settings.fp32_precision = settings.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
 
-    def time(self, eager: bool = False) -> Result:
-        name, peer = self._peer()
-        contenders = functools.partial(matmul, **self._options), peer
-        timers: list[Callable[[], float]]
-        if eager or self._device.type != "cuda":
-            timers = [timing.Eager(each, self._first).microseconds for each in contenders]
-        else:
-            sets = self.operand_sets()
-            timers = [timing.Replay(each, sets).microseconds for each in contenders]
-        return Result(self.plan, name, *timing.interleave(timers))
 
-    def operand_sets(self) -> list[timing.Operands]:
-        return timing.operand_sets(self._first, self._operands)
+def _time_quantize(shape: Shape, setup: Quantizing, device: torch.device) -> Result:
+    m, _, k = shape
 
-    def _operands(self) -> timing.Operands:
-        m, n, k = self._shape
-        a, b = (
-            torch.randn(size, dtype=torch.bfloat16, device=self._device).to(self._dtype)
-            for size in ((m, k), (k, n) if self._b_row_major else (n, k))
-        )
-        return a, b if self._b_row_major else b.T
+    def matrix() -> timing.Operands:
+        return (torch.randn(m, k, dtype=torch.bfloat16, device=device),)
 
-    def _peer(self) -> tuple[str, timing.Contender]:
-        """The stock call at equal accuracy, or the nearest one that takes these operands."""
-        if self._dtype.itemsize == 2:
-            return "torch.mm", torch.mm
-        _, n, k = self._shape
-        aligned = n % _SCALED_MM_MULTIPLE == k % _SCALED_MM_MULTIPLE == 0
-        if self._device.type != "cuda" or self._dtype == torch.float8_e5m2 or not aligned:
-            return "cast + torch.mm", lambda a, b: torch.mm(a.bfloat16(), b.bfloat16())
-        one = self._one
-        fast = self.plan.fast_accum
+    def raw() -> timing.Operands:
+        return (torch.randint(256, (3 * m * k // 2,), dtype=torch.uint8, device=device),)
 
-        def scaled_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-            b = b.T.contiguous().T
-            return torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16, use_fast_accum=fast)
+    def call(x: Any) -> Any:
+        return quantize(x, block=setup.block)
 
-        return ("copy + " if self._b_row_major else "") + "torch._scaled_mm", scaled_mm
+    (x,) = first = matrix()
+    q, scale = call(x)
+    for axis, side in enumerate(setup.block or ()):
+        scale = scale.repeat_interleave(max(side, 1), axis)
+    torch.testing.assert_close(q.float() * scale, x.float(), rtol=2**-4 * 1.01, atol=1e-4)
+    ours = timing.Contender("streamk", call, first, matrix)
+    copy = timing.Contender("a copy", torch.clone, raw(), raw)
+    limit = _LAUNCH + 3 * m * k / _BYTES
+    return Result(*shape, "bf16", "R", None, None, limit, copy.name, *timing.compare([ours, copy]))

@@ -23,7 +23,10 @@ def to_json(results: dict[str, list[Result]], seed: int, device: torch.device) -
         "versions": versions,
         "seed": seed,
         "classes": {
-            name: {"speedup": _mean(members), "shapes": [_shape(each) for each in members]}
+            name: {
+                "speedup": _mean(members),
+                "shapes": [{**each._asdict(), "speedup": each.speedup} for each in members],
+            }
             for name, members in results.items()
         },
     }
@@ -35,29 +38,10 @@ def to_table(results: dict[str, list[Result]]) -> Table:
         table.add_column(heading, justify="right")
     for name, members in results.items():
         worst = min(members, key=lambda result: result.speedup)
-        problem = worst.plan.problem
         figures = str(len(members)), f"{_mean(members):.2f}", f"{worst.speedup:.2f}"
-        table.add_row(name, worst.peer, *figures, f"{problem.m}x{problem.n}x{problem.k}")
+        table.add_row(name, worst.peer, *figures, "x".join(str(size) for size in worst[:3] if size))
     return table
 
 
 def _mean(results: list[Result]) -> float:
     return statistics.geometric_mean(result.speedup for result in results)
-
-
-def _shape(result: Result) -> dict[str, Any]:
-    problem = result.plan.problem
-    return {
-        "m": problem.m,
-        "n": problem.n,
-        "k": problem.k,
-        "dtype": problem.a.dtype.name,
-        "layout": "".join("CR"[matrix.inner_axis] for matrix in (problem.a, problem.b)),
-        "tile": result.plan.tile,
-        "policy": result.plan.policy,
-        "peer": result.peer,
-        "ours_us": result.ours_us,
-        "peer_us": result.peer_us,
-        "h100_limit_us": result.h100_limit_us,
-        "speedup": result.speedup,
-    }

@@ -4,13 +4,13 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from ..schedulers.space import ceil_div
 
-Operands = tuple[torch.Tensor, ...]
-Contender = Callable[..., object]
+Operands = tuple[Any, ...]  # tensors, or None
 
 ROTATED_BYTES = 130_000_000
 ROUNDS = 5
@@ -20,16 +20,34 @@ _EAGER_MICROSECONDS = 100_000
 _FEWEST_CALLS = 6
 
 
-def operand_sets(first: Operands, make: Callable[[], Operands]) -> list[Operands]:
-    """Enough sets that one has left L2 before its turn comes again."""
-    count = ceil_div(ROTATED_BYTES, sum(tensor.nbytes for tensor in first))
-    return [first, *(make() for _ in range(min(max(count, 2), _MOST_SETS) - 1))]
+class Contender(NamedTuple):
+    name: str
+    call: Callable[..., object]
+    operands: Operands
+    make_operands: Callable[[], Operands]
+
+    def operand_sets(self) -> list[Operands]:
+        """Enough sets that one has left L2 before its turn comes again."""
+        size = sum(tensor.nbytes for tensor in self.operands if tensor is not None)
+        count = min(max(ceil_div(ROTATED_BYTES, size), 2), _MOST_SETS)
+        return [self.operands, *(self.make_operands() for _ in range(count - 1))]
+
+
+def compare(contenders: Sequence[Contender], eager: bool = False) -> list[float]:
+    """Each contender's microseconds a call. Those with the same operands share their sets."""
+    if eager or not contenders[0].operands[0].is_cuda:
+        return _interleave([Eager(each.call, each.operands).microseconds for each in contenders])
+    distinct = {id(each.operands): each for each in contenders}
+    sets = {key: each.operand_sets() for key, each in distinct.items()}
+    return _interleave(
+        [Replay(each.call, sets[id(each.operands)]).microseconds for each in contenders]
+    )
 
 
 class Eager:
     """A contender called from Python, in wall time."""
 
-    def __init__(self, contender: Contender, operands: Operands) -> None:
+    def __init__(self, contender: Callable[..., object], operands: Operands) -> None:
         self._contender, self._operands, self._calls = contender, operands, 1
         contender(*operands)
         self._calls = max(1, round(_EAGER_MICROSECONDS / self.microseconds()))
@@ -48,7 +66,7 @@ class Eager:
 class Replay:
     """A contender's calls on each set in turn, captured in a CUDA graph."""
 
-    def __init__(self, contender: Contender, sets: Sequence[Operands]) -> None:
+    def __init__(self, contender: Callable[..., object], sets: Sequence[Operands]) -> None:
         self._calls = len(sets) * ceil_div(_FEWEST_CALLS, len(sets))
         self._graph = torch.cuda.CUDAGraph()
         stream = _capture_stream()
@@ -78,7 +96,7 @@ def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def interleave(timers: Sequence[Callable[[], float]]) -> list[float]:
+def _interleave(timers: Sequence[Callable[[], float]]) -> list[float]:
     """Each timer's median. They take turns, each after a rest."""
     rounds = []
     for _ in range(ROUNDS):

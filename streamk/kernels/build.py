@@ -22,7 +22,7 @@ from triton.runtime import driver
 
 from ..problem import ALIGNMENT
 
-_ALSO_COMPILED = ("kernel_shapes.py", "schedulers/table.py")
+_ALSO_COMPILED = ("dtypes.py", "fitting.py", "kernel_shapes.py", "schedulers/table.py")
 
 
 class Source(NamedTuple):
@@ -34,6 +34,7 @@ class Source(NamedTuple):
     kernel: Any
     types: tuple[Any, ...]
     options: dict[str, Any]
+    dependent: bool = False  # whether it waits for the kernel before it by itself
 
 
 class Variant(Hashable, Protocol):
@@ -72,7 +73,7 @@ def _constant(value: Any) -> Any:
     if type(value) is tuple:
         return tuple(map(_constant, value))
     if dataclasses.is_dataclass(value):
-        return Constants(value)
+        return tl.constexpr(Constants(value))
     return tl.constexpr(value) if isinstance(value, int) else value
 
 
@@ -92,7 +93,9 @@ def leaves(types: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, 
 
 
 def compile_variant(variant: Variant, target: GPUTarget) -> CompiledKernel:
-    kernel, types, options = variant.source()
+    kernel, types, options, dependent = variant.source()
+    if dependent:
+        options = {**options, "launch_pdl": True}
     signature = dict(zip(kernel.arg_names, (*types, "constexpr"), strict=True))
     aligned = [path for path, leaf in leaves(types) if isinstance(leaf, Aligned)]
     attributes = {path: [["tt.divisibility", ALIGNMENT]] for path in aligned}

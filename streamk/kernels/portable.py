@@ -5,81 +5,167 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from ..dtypes import PROMOTION_INTERVAL, Dtype
+from ..dtypes import BF16, PROMOTION_INTERVAL
 from ..kernel_shapes import PortableShape
 from ..plans import Plan
 from .build import Aligned, Loaded, Source
-from .epilogue import SCALES_TYPES, finish, read_scale
+from .epilogue import finish, line_addresses, read_column_terms, read_factors, read_row_terms
+from .formats import Element, round_to_tf32, widen
+from .fusion import Fusion
 from .reduction import WORKSPACE_TYPES, gather, open_slot, publish
 from .strided import locate, strided_arguments, strided_types
 from .units import read_unit
 
+_BLOCK = tl.constexpr(PROMOTION_INTERVAL)
+
 
 @triton.jit
-def streamk_portable(a, b, out, scales, workspace, table, variant: tl.constexpr):
+def streamk_portable(a, b, out, fused, workspace, table, variant: tl.constexpr):
     tile_m: tl.constexpr = variant.shape.tile[0]
     tile_n: tl.constexpr = variant.shape.tile[1]
-    offsets = (tl.arange(0, tile_m)[:, None] * tile_n + tl.arange(0, tile_n)[None, :],)
-    scale = read_scale(scales)
+    fusion: tl.constexpr = variant.fusion
+    offsets = ()
+    for half in tl.static_range(fusion.halves):
+        row = half * tile_m + tl.arange(0, tile_m)
+        offsets += (row[:, None] * tile_n + tl.arange(0, tile_n)[None, :],)
+    factors = read_factors(fused, fusion)
     unit = read_unit(table, tl.program_id(0))
     while unit.row_end > 0:
         rows = unit.row_begin // tile_m * tile_m + tl.arange(0, tile_m)[:, None]
         columns = unit.column_begin // tile_n * tile_n + tl.arange(0, tile_n)[None, :]
         open_slot(unit, workspace, offsets, 0, variant)
-        sums = (_main_loop(a, b, rows, columns, unit, variant),)
+        sums = _main_loop(a, b, out, fused, rows, columns, unit, variant)
         sums = gather(sums, unit, workspace, offsets, 0, variant)
         if unit.slot >= 0:
             publish(sums, unit, workspace, offsets, 0, variant)
         else:
+            by_row = read_row_terms(fused, rows, unit.row_end, fusion)
+            by_column = read_column_terms(fused, columns, out, fusion)
+            values = finish(
+                sums, factors, by_row, by_column, rows, columns, unit, fused, out, fusion
+            )
             at, inside = locate(out, rows, columns, unit.row_end, out.columns, variant.axes[2])
-            tl.store(at, finish(sums[0], scale, out), mask=inside)
+            tl.store(at, values, mask=inside)
         unit = read_unit(table, unit.next_row)
 
 
 @triton.jit
-def _main_loop(a, b, rows, columns, unit, variant: tl.constexpr):
+def _main_loop(a, b, out, fused, rows, columns, unit, variant: tl.constexpr):
     tile_k: tl.constexpr = variant.shape.tile[2]
-    total = tl.zeros([rows.shape[0], columns.shape[1]], tl.float32)
+    fusion: tl.constexpr = variant.fusion
+    sums = ()
+    for _ in tl.static_range(fusion.halves):
+        sums += (tl.zeros([rows.shape[0], columns.shape[1]], tl.float32),)
     for step in range(unit.depth_begin // tile_k, tl.cdiv(unit.depth_end, tile_k)):
         depth = step * tile_k + tl.arange(0, tile_k)
         a_at, a_in = locate(a, rows, depth[None, :], unit.row_end, unit.depth_end, variant.axes[0])
-        b_at, b_in = locate(b, depth[:, None], columns, unit.depth_end, b.columns, variant.axes[1])
-        left, right = tl.load(a_at, mask=a_in, other=0.0), tl.load(b_at, mask=b_in, other=0.0)
-        if variant.promote:
-            total += tl.dot(left, right, max_num_imprecise_acc=tile_k)
-        else:
-            total = tl.dot(left, right, total)
+        left = _operand(a_at, a_in, variant.a, variant)
+        added = ()
+        for half in tl.static_range(fusion.halves):
+            start = half * out.columns // variant.half_multiple * variant.half_multiple
+            b_at, b_in = locate(
+                b, depth[:, None], start + columns, unit.depth_end, b.columns, variant.axes[1]
+            )
+            right = _operand(b_at, b_in, variant.b, variant)
+            if variant.promote:
+                product = _dot(left, right, None, variant)
+                if fusion.has_block_scales:
+                    block = step * tile_k // _BLOCK
+                    scale = _block_scales(fused.scale_a, rows, unit.row_end, 0, block, fusion.a)
+                    scale *= _block_scales(
+                        fused.scale_b, columns, out.columns, start, block, fusion.b
+                    )
+                    added += (tl.fma(product, scale, sums[half]),)
+                else:
+                    added += (sums[half] + product,)
+            else:
+                added += (_dot(left, right, sums[half], variant),)
+        sums = added
+    return sums
+
+
+@triton.jit
+def _operand(at, inside, element: tl.constexpr, variant: tl.constexpr):
+    values = tl.load(at, mask=inside, other=0.0)
+    if variant.widen:
+        values = widen(values, element, tl.bfloat16 if variant.in_bf16 else tl.float16)
+    if variant.tf32:
+        values = round_to_tf32(values)
+    return values
+
+
+@triton.jit
+def _dot(left, right, total, variant: tl.constexpr):
+    if variant.promote and left.dtype.is_fp8():
+        total = tl.dot(left, right, total, max_num_imprecise_acc=variant.shape.tile[2])
+    else:
+        total = tl.dot(left, right, total, input_precision="tf32" if variant.tf32 else "ieee")
     return total
+
+
+@triton.jit
+def _block_scales(scales, lines, end, start, block, scaling: tl.constexpr):
+    values = 1.0
+    if scaling.per_block:
+        at = line_addresses(scales, lines, end, start, scaling.shift)
+        values = tl.load(at + block * scales.depth_stride)
+    return values
 
 
 @dataclass(frozen=True)
 class Variant:
     shape: PortableShape
-    dtypes: tuple[Dtype, ...]  # of a, b and out
-    axes: tuple[int | None, ...]  # their vector axes
+    a: Element
+    b: Element
+    axes: tuple[int | None, ...]  # the vector axes of a, b and out
+    fusion: Fusion
     atomic: bool
     promote: bool
+    tf32: bool
 
     gather_batch = 1
 
     @classmethod
     def of(cls, plan: Plan) -> "Variant":
         assert isinstance(plan.kernel_shape, PortableShape)
-        assert not plan.promotes or plan.tile[2] == PROMOTION_INTERVAL
-        dtypes = tuple(matrix.dtype for matrix in plan.matrices)
-        axes = tuple(matrix.vector_axis for matrix in plan.matrices)
-        return cls(plan.kernel_shape, dtypes, axes, plan.reduction == "atomic", plan.promotes)
+        problem = plan.problem
+        b_axis = problem.b.vector_axis
+        b_axis = None if b_axis == 1 and not problem.halves_are_aligned else b_axis
+        return cls(
+            plan.kernel_shape,
+            Element.on(plan.gpu, problem.a.dtype),
+            Element.on(plan.gpu, problem.b.dtype),
+            (problem.a.vector_axis, b_axis, problem.out.vector_axis),
+            Fusion.of(plan),
+            plan.reduction == "atomic",
+            plan.promotes,
+            plan.uses_tf32,
+        )
+
+    @property
+    def widen(self) -> bool:
+        """Whether FP8 operands are multiplied in 16 bits."""
+        return self.a.as_bits or self.b.as_bits or self.a.dtype.itemsize != self.b.dtype.itemsize
+
+    @property
+    def in_bf16(self) -> bool:
+        return BF16 in (self.a.dtype, self.b.dtype)
+
+    @property
+    def half_multiple(self) -> int:
+        """What the start of B's second half is known to be a multiple of."""
+        return 16 // self.b.dtype.itemsize if self.axes[1] == 1 else 1
 
     @property
     def slot_size(self) -> int:
-        return self.shape.tile[0] * self.shape.tile[1]
+        return self.shape.tile[0] * self.shape.tile[1] * self.fusion.halves
 
     def source(self) -> Source:
-        pairs = zip(self.dtypes, self.axes, strict=True)
-        matrices = [strided_types(dtype.triton, axis is not None) for dtype, axis in pairs]
+        pairs = zip((self.a, self.b, self.fusion.out), self.axes, strict=True)
+        matrices = [strided_types(element.triton, axis is not None) for element, axis in pairs]
         return Source(
             streamk_portable,
-            (*matrices, SCALES_TYPES, WORKSPACE_TYPES, Aligned("*i32")),
+            (*matrices, self.fusion.types, WORKSPACE_TYPES, Aligned("*i32")),
             {"num_warps": self.shape.warps, "num_stages": self.shape.stages},
         )
 
@@ -87,8 +173,9 @@ class Variant:
 class Arguments:
     """The kernel's arguments for a, b and out, from their addresses."""
 
-    def __init__(self, plan: Plan, variant: Variant, loaded: Loaded) -> None:
-        self._a, self._b, self._out = map(strided_arguments, plan.matrices)
+    def __init__(self, plan: Plan, loaded: Loaded) -> None:
+        problem = plan.problem
+        self._a, self._b, self._out = map(strided_arguments, (problem.a, problem.b, problem.out))
 
     def __call__(self, a: int, b: int, out: int) -> tuple[object, ...]:
         return (a, *self._a, b, *self._b, out, *self._out)

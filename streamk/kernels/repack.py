@@ -6,14 +6,19 @@ import torch
 import triton
 import triton.language as tl
 
+from ..gpus import Gpu
 from ..problem import Matrix
 from ..schedulers.space import ceil_div
 from . import build
+from .dependent import let_next_kernel_start, wait_for_previous_kernel
 from .strided import locate, strided_arguments, strided_types
 
 
 @triton.jit
 def streamk_repack(source, target, variant: tl.constexpr):
+    if variant.dependent:
+        let_next_kernel_start()
+        wait_for_previous_kernel()
     across = tl.cdiv(source.columns, variant.block[1])
     rows = tl.program_id(0) // across * variant.block[0] + tl.arange(0, variant.block[0])[:, None]
     columns = tl.program_id(0) % across * variant.block[1] + tl.arange(0, variant.block[1])[None, :]
@@ -29,24 +34,28 @@ class Variant:
     block: tuple[int, int]
     source_axis: int | None
     target_axis: int
+    dependent: bool
 
     def source(self) -> build.Source:
         bits = f"i{8 * self.itemsize}"
         types = strided_types(bits, self.source_axis is not None), strided_types(bits, True)
-        return build.Source(streamk_repack, types, {"num_warps": 4})
+        return build.Source(streamk_repack, types, {"num_warps": 4}, self.dependent)
 
 
 class Repack:
     """Copies operands laid out like `source` so that they are contiguous along `axis`."""
 
-    def __init__(self, source: Matrix, axis: int, device: torch.device) -> None:
+    def __init__(self, source: Matrix, axis: int, gpu: Gpu, device: torch.device) -> None:
         target = Matrix.packed(source.dtype, source.shape, axis)
         # The padding counts as part of the target, so that every store is a whole vector.
         rows, columns = source.shape
         pitch = max(target.strides)
         padded = target._replace(shape=(rows, pitch) if axis else (pitch, columns))
-        block = (64, 64) if source.inner_axis != axis else (8, 256) if axis else (256, 8)
-        variant = Variant(source.dtype.itemsize, block, source.vector_axis, axis)
+        side = 128 if source.dtype.is_fp8 else 64
+        block = (side, side) if source.inner_axis != axis else (8, 256) if axis else (256, 8)
+        variant = Variant(
+            source.dtype.itemsize, block, source.vector_axis, axis, gpu.has_dependent_launch
+        )
         self._launch = build.load(variant, device).launch
         self._programs = ceil_div(rows, block[0]) * ceil_div(columns, block[1])
         self._source, self._target = strided_arguments(source), strided_arguments(padded)

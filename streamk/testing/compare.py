@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..calls import plan
+from ..calls import plan_with_inputs
 from ..plans import Plan
 from ..schedulers import Schedule
 from .bounds import tolerance
+from .propagation import expected
 
 # The FP64 reference is made in blocks of about this many elements.
 _BLOCK_ELEMENTS = 2**24
@@ -38,21 +39,19 @@ def assert_close(c: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **options: A
         raise TypeError(f"c must be a torch.Tensor, not {type(c).__name__}")
     if options.get("out_dtype") not in (None, c.dtype):
         raise AssertionError(f"c is {c.dtype}, not {options['out_dtype']}")
-    chosen = plan(a, b, **{**options, "out_dtype": c.dtype})
+    chosen, inputs = plan_with_inputs(a, b, **{**options, "out_dtype": c.dtype})
     if c.shape != chosen.problem.out.shape:
         raise AssertionError(f"c has shape {tuple(c.shape)}, not {chosen.problem.out.shape}")
-    scales = (options.get(name) for name in ("scale_a", "scale_b"))
-    scale = math.prod(float(each) for each in scales if each is not None)
-    bounds = _bounds(chosen, a.dtype, c.dtype).to(a.device)
+    if inputs.residual is not None and c.numel() and inputs.residual.data_ptr() == c.data_ptr():
+        raise ValueError("the residual has been overwritten by c; pass a copy made before the call")
+    bounds = _bounds(chosen).to(a.device)
     tile_m, tile_n, _ = chosen.tile
     misses, wrong, wrong_tiles = [], 0, set()
     for rows, columns in _blocks(chosen):
-        left, right = a[rows].double(), b[:, columns].double()
-        exact, magnitude = left @ right * scale, left.abs() @ right.abs() * abs(scale)
         tile_rows = torch.arange(rows.start, rows.stop, device=a.device) // tile_m
         tile_columns = torch.arange(columns.start, columns.stop, device=a.device) // tile_n
-        rtol, per_magnitude, floor = bounds[:, tile_rows[:, None], tile_columns]
-        allowed = rtol * exact.abs() + per_magnitude * magnitude + floor
+        of_sum = bounds[:, tile_rows[:, None], tile_columns]
+        exact, allowed = expected(chosen.problem, inputs, rows, columns, *of_sum)
         got = c[rows, columns].to(a.device, torch.float64)
         excess = _excess(got, exact, allowed, torch.finfo(c.dtype).max)
         bad_rows, bad_columns = (excess > 1).nonzero().T
@@ -70,26 +69,28 @@ def assert_close(c: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **options: A
         )
 
 
-def _bounds(chosen: Plan, dtype: torch.dtype, out_dtype: torch.dtype) -> torch.Tensor:
-    """For each tile: rtol, atol for each unit of magnitude, and atol at none."""
+def _bounds(chosen: Plan) -> torch.Tensor:
+    """For each tile's FP32 sum: rtol, and atol for each unit of magnitude."""
+    problem = chosen.problem
+    wider = max(problem.a.dtype, problem.b.dtype, key=lambda dtype: dtype.itemsize)
     space, units = chosen.schedule.space, chosen.schedule.units
     at = units["tile_m"], units["tile_n"]
     partials, longest = np.zeros((2, space.tiles_m, space.tiles_n), np.int64)
     np.add.at(partials, at, 1)
     np.maximum.at(longest, at, units["depth_end"] - units["k_begin"] * space.tile[2])
-    bounds = np.empty((3, *partials.shape))
+    bounds = np.empty((2, *partials.shape))
     for count, length in set(zip(partials.ravel().tolist(), longest.ravel().tolist(), strict=True)):
-        rtol, (floor, at_one) = tolerance(
+        pair = tolerance(
             space.k,
-            dtype,
-            out_dtype,
-            magnitude=torch.tensor([0.0, 1.0], dtype=torch.float64, device="cpu"),
+            getattr(torch, wider.torch),
+            torch.float32,
+            magnitude=1.0,
             workers_per_tile=count or 1,
-            fast_accum=chosen.fast_accum,
+            fast_accum=not chosen.promotes,
             longest_unit=length,
+            tf32=chosen.uses_tf32,
         )
-        alike = (partials == count) & (longest == length)
-        bounds[:, alike] = np.array([[rtol], [float(at_one - floor)], [float(floor)]])
+        bounds[:, (partials == count) & (longest == length)] = np.array(pair)[:, None]
     return torch.from_numpy(bounds)
 
 

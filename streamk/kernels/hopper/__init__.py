@@ -1,5 +1,6 @@
 """The Hopper kernel, in Gluon: one TMA producer and up to three wgmma consumers."""
 
-from .variant import Arguments, Variant
+from .descriptors import Arguments
+from .variant import Variant
 
 __all__ = ["Arguments", "Variant"]

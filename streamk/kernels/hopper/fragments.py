@@ -41,3 +41,22 @@ def chunks(piece, width: gl.constexpr):
         halves = piece.reshape([piece.shape[0], 2, piece.shape[1] // 2]).permute(0, 2, 1).split()
         parts = chunks(halves[0], width) + chunks(halves[1], width)
     return parts
+
+
+@gluon.jit
+def interleave(tensor):
+    """Of each 16 rows, the even ones and then the odd ones."""
+    split = tensor.reshape([tensor.shape[0] // 16, 8, 2, tensor.shape[1]])
+    return split.permute(0, 2, 1, 3).reshape(tensor.shape)
+
+
+@gluon.jit
+def deinterleave(tensor):
+    split = tensor.reshape([tensor.shape[0] // 16, 2, 8, tensor.shape[1]])
+    return split.permute(0, 2, 1, 3).reshape(tensor.shape)
+
+
+@gluon.jit
+def interleaved_rows(places):
+    """The rows that `interleave` puts at `places`."""
+    return places // 16 * 16 + places % 8 * 2 + places // 8 % 2

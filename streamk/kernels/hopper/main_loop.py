@@ -1,17 +1,22 @@
-"""A consumer's main loop: one unit's steps, from the pipeline into FP32 registers."""
+"""A consumer's main loop: one unit's steps, from the pipeline into FP32 registers.
+
+A sum is a tuple with a tensor for each piece of the width, and with SwiGLU for each half of B.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from ..formats import widen
 from .dialect import wait_for_mma
-from .pipeline import advance
+from .fragments import deinterleave, interleave
+from .pipeline import advance, left_block, right_block
 
 
 @gluon.jit
 def multiply(unit, pipeline, cursor, lane: gl.constexpr, variant: gl.constexpr):
-    """The unit's sum, as one tensor for each piece of the width, and the cursor after it."""
+    """The unit's sum, and the cursor after it."""
     gl.assume(unit.depth_begin < unit.depth_end)
     if variant.promote:
         sums, cursor = _promoted(unit, pipeline, cursor, lane, variant)
@@ -23,8 +28,8 @@ def multiply(unit, pipeline, cursor, lane: gl.constexpr, variant: gl.constexpr):
 @gluon.jit
 def zeros(variant: gl.constexpr):
     sums = ()
-    for i in gl.static_range(len(variant.shape.widths)):
-        sums += (_zero_piece(variant.shape.widths[i], variant),)
+    for j in gl.static_range(len(variant.sum_widths)):
+        sums += (_zero_piece(variant.sum_widths[j], variant),)
     return sums
 
 
@@ -36,18 +41,28 @@ def _zero_piece(width: gl.constexpr, variant: gl.constexpr):
 
 @gluon.jit
 def _chained(unit, pipeline, cursor, lane: gl.constexpr, variant: gl.constexpr):
-    """Sum in the tensor core. One step stays in flight, so a stage is released a step late."""
+    """Sum in the tensor core.
+
+    One step stays in flight, so a stage is released a step late. That is, unless the left operand
+    is in registers, which the next step overwrites.
+    """
     tokens = [hopper.warpgroup_mma_init(zero) for zero in zeros(variant)]
     for k in range(unit.depth_begin, unit.depth_end, variant.shape.depth):
-        left, rights = _operands(pipeline, cursor, lane, variant)
+        pairs = _operands(pipeline, cursor, lane, variant)
         issued = ()
-        for i in gl.static_range(len(rights)):
-            issued += (hopper.warpgroup_mma(left, rights[i], tokens[i], is_async=True),)
-        tokens = [hopper.warpgroup_mma_init(value) for value in wait_for_mma(len(issued), issued)]
-        mbarrier.arrive(_previous_empty(pipeline, cursor, variant), pred=k > unit.depth_begin)
+        for j in gl.static_range(len(pairs)):
+            issued += (hopper.warpgroup_mma(pairs[j][0], pairs[j][1], tokens[j], is_async=True),)
+        if variant.shape.in_registers:
+            values = wait_for_mma(0, issued)
+            mbarrier.arrive(pipeline.empty.index(cursor.stage))
+        else:
+            values = wait_for_mma(len(issued), issued)
+            mbarrier.arrive(_previous_empty(pipeline, cursor, variant), pred=k > unit.depth_begin)
+        tokens = [hopper.warpgroup_mma_init(value) for value in values]
         cursor = advance(cursor, variant)
     sums = wait_for_mma(0, tokens)
-    mbarrier.arrive(_previous_empty(pipeline, cursor, variant))
+    if not variant.shape.in_registers:
+        mbarrier.arrive(_previous_empty(pipeline, cursor, variant))
     return sums, cursor
 
 
@@ -60,34 +75,95 @@ def _previous_empty(pipeline, cursor, variant: gl.constexpr):
 
 @gluon.jit
 def _promoted(unit, pipeline, cursor, lane: gl.constexpr, variant: gl.constexpr):
-    """Start the tensor core afresh at each step, and add its result in FP32.
+    """Start the tensor core afresh at each step, and add its result in FP32, times any scales.
 
     While one consumer adds, another multiplies. Pieces take turns, to share the spare registers.
     """
     sums = zeros(variant)
     for _ in range(unit.depth_begin, unit.depth_end, variant.shape.depth):
-        left, rights = _operands(pipeline, cursor, lane, variant)
+        pairs = _operands(pipeline, cursor, lane, variant)
         added = ()
-        for i in gl.static_range(len(rights)):
-            fresh = gl.zeros_like(sums[i])
-            token = hopper.warpgroup_mma(left, rights[i], fresh, use_acc=False, is_async=True)
+        for j in gl.static_range(len(pairs)):
+            left, right = pairs[j]
+            fresh = gl.zeros_like(sums[j])
+            token = hopper.warpgroup_mma(left, right, fresh, use_acc=False, is_async=True)
+            scale = _block_scales(pipeline, cursor, lane, j, fresh, variant)
             product = hopper.warpgroup_mma_wait(0, (token,))
-            if i == len(rights) - 1:
+            if j == len(pairs) - 1:
                 mbarrier.arrive(pipeline.empty.index(cursor.stage))
-            added += (sums[i] + product,)
+            if variant.fusion.has_block_scales:
+                total = gl.fma(product, scale, sums[j])
+            else:
+                total = sums[j] + product
+            if variant.is_short_of_registers and j < len(pairs) - 1:
+                # Two waits that are already over. They keep LLVM, and then ptxas, from starting
+                # the next piece before this one's registers are free, which would spill.
+                total = hopper.warpgroup_mma_wait(0, (total,))
+                mbarrier.wait(pipeline.full.index(cursor.stage), cursor.phase)
+            added += (total,)
         sums = added
         cursor = advance(cursor, variant)
     return sums, cursor
 
 
 @gluon.jit
+def _block_scales(
+    pipeline, cursor, lane: gl.constexpr, j: gl.constexpr, like, variant: gl.constexpr
+):
+    layout: gl.constexpr = like.type.layout
+    pieces: gl.constexpr = len(pipeline.rights)
+    scale = 1.0
+    if variant.left.scaling.per_block:
+        half: gl.constexpr = j // pieces % variant.left.halves
+        block = left_block(pipeline.left_scales, cursor, lane, half, variant)
+        scale = block.load(gl.SliceLayout(1, layout))[:, None]
+    if variant.right.scaling.per_block:
+        ring = pipeline.right_scales[j % pieces]
+        block = right_block(ring, cursor, j // pieces % variant.right.halves, variant)
+        scale = scale * block.load(gl.SliceLayout(0, layout))[None, :]
+    return scale
+
+
+@gluon.jit
 def _operands(pipeline, cursor, lane: gl.constexpr, variant: gl.constexpr):
-    """Wait for a stage, and view it as (rows, depth) and as (depth, width) for each piece."""
+    """Wait for a stage. Gives (rows, depth) and (depth, width) factors for each piece."""
     mbarrier.wait(pipeline.full.index(cursor.stage), cursor.phase)
-    left = pipeline.left.index(cursor.stage * variant.shape.consumers + lane)
-    rights = [blocks.index(cursor.stage) for blocks in pipeline.rights]
-    if not variant.left_k_major:
-        left = left.permute((1, 0))
-    if variant.right_k_major:
-        rights = [right.permute((1, 0)) for right in rights]
-    return left, rights
+    like = zeros(variant)
+    pairs = ()
+    for left_half in gl.static_range(variant.left.halves):
+        left = left_block(pipeline.left, cursor, lane, left_half, variant)
+        if not variant.left.k_major:
+            left = left.permute((1, 0))
+        if variant.shape.in_registers:
+            left = _into_registers(left, pipeline.rights[0].dtype, like[0], variant)
+        for right_half in gl.static_range(variant.right.halves):
+            for i in gl.static_range(len(pipeline.rights)):
+                right = right_block(pipeline.rights[i], cursor, right_half, variant)
+                if variant.right.k_major:
+                    right = right.permute((1, 0))
+                if variant.shape.in_registers:
+                    left = gl.convert_layout(left, _left_layout(like[i].type.layout), True)
+                pairs += ((left, right),)
+    return pairs
+
+
+@gluon.constexpr_function
+def _left_layout(of_sum: gl.NVMMADistributedLayout) -> gl.DotOperandLayout:
+    """A register holds an eighth of an instruction's depth."""
+    return gl.DotOperandLayout(0, of_sum, of_sum.instr_shape[2] // 8)
+
+
+@gluon.jit
+def _into_registers(block, dtype: gl.constexpr, like, variant: gl.constexpr):
+    layout: gl.constexpr = _left_layout(like.type.layout)
+    if variant.left.interleaved:
+        # wgmma gives a thread rows 8 apart. Giving it neighbours instead halves its byte loads.
+        paired = deinterleave(
+            gl.zeros([variant.shape.rows, variant.shape.depth], block.dtype, layout)
+        )
+        values = gl.convert_layout(interleave(block.load(paired.type.layout)), layout, True)
+    else:
+        values = block.load(layout)
+    if block.dtype.primitive_bitwidth < dtype.primitive_bitwidth:
+        values = widen(values, variant.left.element, dtype)
+    return values

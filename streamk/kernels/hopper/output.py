@@ -1,31 +1,96 @@
 """A consumer's finished rows, from registers to the output, a chunk of columns at a time."""
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ..epilogue import finish
+from ..epilogue import finish, read_column_terms, read_row_terms
 from ..strided import locate
 from .dialect import barrier, tma_store
-from .fragments import chunks
-from .pipeline import corner
+from .fragments import chunks, deinterleave
+from .pipeline import oriented
+
+
+class Terms(NamedTuple):
+    """The epilogue's terms, at a register each, so that they can load during the main loop."""
+
+    left: Any
+    rights: Any  # those of each chunk
 
 
 @gluon.jit
-def write_tile(sums, scale, unit, out, maps, staging, lane: gl.constexpr, variant: gl.constexpr):
-    x, y = corner(unit, variant)
-    x += lane * variant.shape.rows
+def read_terms(unit, out, fused, lane: gl.constexpr, variant: gl.constexpr):
+    x, y = _corner(unit, lane, variant)
+    left = _read(x, variant.shape.rows, unit, out, fused, not variant.shape.swapped, variant)
+    rights = ()
+    for j in gl.static_range(len(variant.chunk_widths)):
+        rights += (
+            _read(y, variant.chunk_widths[j], unit, out, fused, variant.shape.swapped, variant),
+        )
+        y += variant.chunk_widths[j]
+    return Terms(left, rights)
+
+
+@gluon.jit
+def _read(first, count: gl.constexpr, unit, out, fused, of_a: gl.constexpr, variant: gl.constexpr):
+    lines = first + gl.arange(0, count, layout=gl.BlockedLayout([1], [32], [4], [0]))
+    if of_a:
+        terms = read_row_terms(fused, lines, unit.row_end, variant.fusion)
+    else:
+        terms = read_column_terms(fused, lines, out, variant.fusion)
+    return terms
+
+
+@gluon.jit
+def write_tile(
+    sums, factors, terms, unit, shared, maps, staging, lane: gl.constexpr, variant: gl.constexpr
+):
+    _, out, fused, _ = shared
+    x, y = _corner(unit, lane, variant)
     parts = ()
     for i in gl.static_range(len(sums)):
-        parts += chunks(sums[i], variant.chunk_width)
-    for j in gl.static_range(len(parts)):
-        values = finish(parts[j], scale, out)
+        piece = deinterleave(sums[i]) if variant.left.interleaved else sums[i]
+        parts += chunks(piece, variant.chunk_width)
+    count: gl.constexpr = len(variant.chunk_widths)
+    lefts = _spread(terms.left, parts[0], 1)
+    for j in gl.static_range(count):
+        totals = (parts[j], parts[count + j]) if variant.fusion.halves == 2 else (parts[j],)
+        lefts = [gl.convert_layout(term, parts[j].type.layout) for term in lefts]
+        by_row, by_column = oriented(lefts, _spread(terms.rights[j], parts[j], 0), variant)
+        rows, columns = _coordinates(parts[j], x, y, variant)
+        values = finish(
+            totals, factors, by_row, by_column, rows, columns, unit, fused, out, variant.fusion
+        )
         if variant.tma_store:
             _through_tma(values, x, y, maps, staging, j, lane, variant)
         else:
             _through_pointers(values, x, y, unit, out, variant)
         y += values.shape[1]
+
+
+@gluon.jit
+def _corner(unit, lane: gl.constexpr, variant: gl.constexpr):
+    """Where a consumer's part of the tile begins in the left operand and in the right."""
+    x, y = oriented(unit.row_begin, unit.column_begin, variant)
+    return x + lane * variant.shape.rows, y
+
+
+@gluon.jit
+def _spread(terms, like, axis: gl.constexpr):
+    """Each term, laid out to broadcast along `axis` of a tensor."""
+    layout: gl.constexpr = gl.SliceLayout(axis, like.type.layout)
+    return [gl.convert_layout(term, layout).expand_dims(axis) for term in terms]
+
+
+@gluon.jit
+def _coordinates(chunk, x, y, variant: gl.constexpr):
+    layout: gl.constexpr = chunk.type.layout
+    xs = x + gl.arange(0, chunk.shape[0], layout=gl.SliceLayout(1, layout))[:, None]
+    ys = y + gl.arange(0, chunk.shape[1], layout=gl.SliceLayout(0, layout))[None, :]
+    return oriented(xs, ys, variant)
 
 
 @gluon.jit
@@ -48,16 +113,11 @@ def _through_tma(
 
 @gluon.jit
 def _through_pointers(values, x, y, unit, out, variant: gl.constexpr):
-    if values.shape[1] > 32:
-        # Wide chunks repay a trip through shared memory that lays a warp along the inner axis.
+    if variant.coalesces:
+        # Wide tiles repay a trip through shared memory that lays a warp along the inner axis.
         lanes: gl.constexpr = [32, 1] if variant.left_inner else [1, 32]
-        warps: gl.constexpr = [2, 2]
+        warps: gl.constexpr = [2, 2] if values.shape[1] > 32 or variant.left_inner else [4, 1]
         values = gl.convert_layout(values, gl.BlockedLayout([1, 1], lanes, warps, [1, 0]))
-    layout: gl.constexpr = values.type.layout
-    xs = x + gl.arange(0, values.shape[0], layout=gl.SliceLayout(1, layout))[:, None]
-    ys = y + gl.arange(0, values.shape[1], layout=gl.SliceLayout(0, layout))[None, :]
-    if variant.shape.swapped:
-        at, inside = locate(out, ys, xs, unit.row_end, out.columns, None)
-    else:
-        at, inside = locate(out, xs, ys, unit.row_end, out.columns, None)
+    rows, columns = _coordinates(values, x, y, variant)
+    at, inside = locate(out, rows, columns, unit.row_end, out.columns, None)
     gl.store(at, values, mask=inside)

@@ -1,27 +1,23 @@
-"""The host's side of the Hopper kernel: what a variant fixes, and the arguments of a launch."""
+"""What a variant of the Hopper kernel fixes when it compiles, and what follows from that."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any
 
 import triton.language as tl
 from triton.experimental.gluon.language import NVMMASharedLayout
 
-from ...dtypes import PROMOTION_INTERVAL, Dtype
+from ... import fitting
+from ...dtypes import Dtype
 from ...kernel_shapes import HopperShape
 from ...plans import Plan
-from ...problem import Matrix
-from ..build import Aligned, Loaded, Source
-from ..epilogue import SCALES_TYPES
+from ..build import Aligned, Source
+from ..formats import Element
+from ..fusion import Fusion, Scaling
 from ..reduction import WORKSPACE_TYPES
-from ..strided import strided_arguments, strided_types
-from .dialect import encode_descriptor
+from ..strided import strided_types
 from .kernel import streamk_hopper
 
-_SWIZZLE_BYTES = 128
-_WARP_GROUP_THREADS = 128
+# Barriers, and what Triton takes to pass values between threads.
+_OTHER_SHARED_BYTES = 2048
 # Up to this width a tile leaves sooner through pointers than through shared memory and TMA.
 _NARROW = 32
 # By number of consumers: the registers of a thread at launch, which the roles then share out.
@@ -29,13 +25,28 @@ _LAUNCH_REGISTERS = {1: 128, 2: 168, 3: 128}
 
 
 @dataclass(frozen=True)
+class Side:
+    """The left or the right operand."""
+
+    element: Element
+    k_major: bool
+    halves: int
+    scaling: Scaling
+    one_scale: bool  # whether the lines of each block share their block scale
+
+    @property
+    def interleaved(self) -> bool:
+        """Whether its rows are dealt to threads in pairs, to transpose bytes two at a time."""
+        return self.element.dtype.is_fp8 and not self.k_major
+
+
+@dataclass(frozen=True)
 class Variant:
     shape: HopperShape
-    left: Dtype
-    right: Dtype
-    out: Dtype
-    left_k_major: bool
-    right_k_major: bool
+    left: Side
+    right: Side
+    fusion: Fusion
+    spare_bytes: int  # the shared memory that the pipeline leaves for staging the output
     left_inner: bool  # the output's inner axis is the left operand's
     tma_store: bool
     atomic: bool
@@ -43,39 +54,53 @@ class Variant:
 
     @classmethod
     def of(cls, plan: Plan) -> "Variant":
-        shape, (a, b, out) = plan.kernel_shape, plan.matrices
+        shape, problem = plan.kernel_shape, plan.repacked
         assert isinstance(shape, HopperShape)
-        assert not plan.promotes or shape.depth == PROMOTION_INTERVAL
-        operands = [(a.dtype, a.tma_axis(1) == 1), (b.dtype, b.tma_axis(0) == 0)]
-        (left, left_k_major), (right, right_k_major) = operands[::-1] if shape.swapped else operands
+        axes = fitting.oriented(shape, *fitting.tma_axes(problem, shape))
+        left, right = (
+            Side(
+                Element(side.matrix.dtype),
+                axis == side.k_axis,
+                side.halves,
+                Scaling.of(side.scale),
+                side.one_scale,
+            )
+            for side, axis in zip(fitting.sides(problem, shape), axes, strict=True)
+        )
+        pipeline_bytes = shape.stages * fitting.stage_bytes(problem, shape)
         return cls(
             shape,
             left,
             right,
-            out.dtype,
-            left_k_major,
-            right_k_major,
-            left_inner=shape.swapped == (out.inner_axis == 1),
-            tma_store=out.vector_axis is not None and sum(shape.widths) > _NARROW,
+            Fusion.of(plan),
+            fitting.HOPPER_SHARED_BYTES - _OTHER_SHARED_BYTES - pipeline_bytes,
+            left_inner=shape.swapped == (problem.out.inner_axis == 1),
+            tma_store=problem.out.vector_axis is not None and sum(shape.widths) > _NARROW,
             atomic=plan.reduction == "atomic",
             promote=plan.promotes,
         )
 
     @property
     def mma_depth(self) -> int:
-        return 32 // self.left.itemsize
+        return 32 // self.right.element.dtype.itemsize
 
     @property
-    def stage_bytes(self) -> int:
-        m, n, k = self.shape.tile
-        return (m + n) * k * self.left.itemsize
+    def operand_bytes(self) -> int:
+        """What TMA brings for one step."""
+        shape = self.shape
+        lines = (shape.consumers * shape.rows, self.left), (sum(shape.widths), self.right)
+        return shape.depth * sum(n * side.halves * side.element.dtype.itemsize for n, side in lines)
+
+    @property
+    def sum_widths(self) -> tuple[int, ...]:
+        return self.shape.widths * self.fusion.halves
 
     def piece_start(self, piece: int) -> int:
-        return sum(self.shape.widths[:piece])
+        return sum(self.sum_widths[:piece])
 
     @property
     def lane_size(self) -> int:
-        return self.shape.rows * sum(self.shape.widths)
+        return self.shape.rows * sum(self.sum_widths)
 
     @property
     def slot_size(self) -> int:
@@ -84,94 +109,72 @@ class Variant:
     @property
     def gather_batch(self) -> int:
         """The partials that fit in about 96 registers."""
-        return max(1, 96 * _WARP_GROUP_THREADS // self.lane_size)
+        return max(1, 96 * fitting.WARP_GROUP_THREADS // self.lane_size)
+
+    @property
+    def is_short_of_registers(self) -> bool:
+        return self.fusion.has_block_scales and self.lane_size >= 96 * fitting.WARP_GROUP_THREADS
+
+    @property
+    def coalesces(self) -> bool:
+        return sum(self.shape.widths) > _NARROW and self.chunk_width >= _NARROW
 
     @property
     def chunk_width(self) -> int:
-        """The widest chunk, up to one swizzle span, whose buffers fit beside the pipeline."""
-        width = min(_SWIZZLE_BYTES // self.out.itemsize, self.shape.widths[0])
-        while sum(self._chunk_widths(width)) > self._spare_columns:
+        """The widest chunk, up to 128 bytes or 64 columns, whose buffers fit."""
+        width = min(128 // self._out.itemsize, 64, self.shape.widths[0])
+        while sum(self._chunk_kinds(width)) > self._spare_columns:
             width //= 2
         return width
 
+    @property
+    def chunk_widths(self) -> tuple[int, ...]:
+        """Of each chunk of the tile, in order."""
+        full = self.chunk_width
+        return tuple(min(w, full) for w in self.shape.widths for _ in range(0, w, full))
+
     def chunk_kind(self, width: int) -> int:
         """Each width of chunk has its own descriptor and buffers. Kind 0 is the full width."""
-        return self._chunk_widths(self.chunk_width).index(width)
+        return self._chunk_kinds(self.chunk_width).index(width)
 
     def staging_blocks(self, kind: int) -> int:
         """Full chunks alternate between two buffers if there is room. The others occur once."""
         width = self.chunk_width
-        room = sum(self._chunk_widths(width)) + width <= self._spare_columns
+        room = sum(self._chunk_kinds(width)) + width <= self._spare_columns
         double = kind == 0 and room and sum(self.shape.widths) >= 2 * width
         return self.shape.consumers * (2 if double else 1)
 
-    def _chunk_widths(self, full: int) -> list[int]:
+    def _chunk_kinds(self, full: int) -> list[int]:
         return [full, *(width for width in self.shape.widths if width < full)]
 
     @property
+    def _out(self) -> Dtype:
+        return self.fusion.out.dtype
+
+    @property
     def _spare_columns(self) -> int:
-        shape = self.shape
-        column_bytes = shape.consumers * shape.rows * self.out.itemsize
-        return shape.spare_bytes(self.left.itemsize) // column_bytes
+        return self.spare_bytes // (self.shape.consumers * self.shape.rows * self._out.itemsize)
 
     def source(self) -> Source:
-        shape = self.shape
-        left = _descriptor(self.left, shape.rows, shape.depth, self.left_k_major)
-        rights = [_descriptor(self.right, w, shape.depth, self.right_k_major) for w in shape.widths]
-        widths = self._chunk_widths(self.chunk_width) if self.tma_store else []
-        maps = [_descriptor(self.out, shape.rows, w, not self.left_inner) for w in widths]
-        out = strided_types(self.out.triton, aligned=False)
-        return Source(
-            streamk_hopper,
-            (left, tuple(rights), tuple(maps), out, SCALES_TYPES, WORKSPACE_TYPES, Aligned("*i32")),
-            {"num_warps": 4, "maxnreg": _LAUNCH_REGISTERS[shape.consumers], "launch_pdl": True},
+        shape, left, right = self.shape, self.left, self.right
+        kinds = self._chunk_kinds(self.chunk_width) if self.tma_store else []
+        types = (
+            _descriptor(left.element.dtype, shape.rows, shape.depth, left.k_major),
+            tuple(
+                _descriptor(right.element.dtype, w, shape.depth, right.k_major)
+                for w in shape.widths
+            ),
+            tuple(_descriptor(self._out, shape.rows, w, not self.left_inner) for w in kinds),
+            strided_types(self._out.triton, aligned=False),
+            self.fusion.types,
+            WORKSPACE_TYPES,
+            Aligned("*i32"),
         )
+        registers = _LAUNCH_REGISTERS[shape.consumers]
+        return Source(streamk_hopper, types, {"num_warps": 4, "maxnreg": registers}, dependent=True)
 
 
 def _descriptor(dtype: Dtype, first: int, second: int, second_is_inner: bool) -> str:
     block = [first, second] if second_is_inner else [second, first]
     layout = NVMMASharedLayout.get_default_for(block, tl.dtype(dtype.triton))
     return f"tensordesc<{dtype.triton}[{block[0]}, {block[1]}],{layout!r}>"
-
-
-class Arguments:
-    """The kernel's arguments for a, b and out, from their addresses."""
-
-    def __init__(self, plan: Plan, variant: Variant, loaded: Loaded) -> None:
-        a, b, out = plan.matrices
-        self._swapped = variant.shape.swapped
-        self._strided_out = strided_arguments(out)
-        operands = [(a, a.tma_axis(1)), (b, b.tma_axis(0))]
-        left, right = operands[::-1] if self._swapped else operands
-        maps, first_out = loaded.tensor_maps, 1 + len(variant.shape.widths)
-        self._left = _encoder(*left, maps[:1])
-        self._right = _encoder(*right, maps[1:first_out])
-        self._out = _encoder(out, out.inner_axis, maps[first_out:])
-
-    def __call__(self, a: int, b: int, out: int) -> tuple[object, ...]:
-        left, right = (b, a) if self._swapped else (a, b)
-        maps = _encoded(self._left, left) + _encoded(self._right, right) + _encoded(self._out, out)
-        return (*maps, out, *self._strided_out)
-
-
-_Encoder = Callable[[int], tuple[object, ...]]
-
-
-def _encoder(matrix: Matrix, axis: int | None, tensor_maps: list[dict[str, Any]]) -> _Encoder:
-    assert axis is not None
-    shape, strides = [matrix.shape[1 - axis], matrix.shape[axis]], [matrix.pitch(axis), 1]
-
-    def encode(address: int) -> tuple[object, ...]:
-        base = SimpleNamespace(data_ptr=lambda: address)
-        descriptor = SimpleNamespace(
-            base=base, shape=shape, strides=strides, padding="zero", round_f32_to_tf32=False
-        )
-        return sum((encode_descriptor(descriptor, each) for each in tensor_maps), ())
-
-    return encode
-
-
-@functools.lru_cache(maxsize=16384)
-def _encoded(encoder: _Encoder, address: int) -> tuple[object, ...]:
-    """A descriptor holds only an address and a layout, and torch's allocator repeats addresses."""
-    return encoder(address)

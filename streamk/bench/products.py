@@ -1,0 +1,96 @@
+"""A product on random operands: our call, its check, and its peer."""
+
+from typing import Any
+
+import torch
+
+from ..calls import matmul, plan
+from ..dtypes import BF16, PROMOTION_INTERVAL, Dtype
+from ..quantization import quantize
+from ..schedulers.space import ceil_div
+from ..testing import assert_close
+from .classes import Setup, Shape
+from .timing import Contender, Operands
+
+_SCALED_MM_MULTIPLE = 16
+
+
+class Product:
+    """Operands are (a, b, scale_a, scale_b, bias), with None for those the setup lacks."""
+
+    def __init__(self, shape: Shape, setup: Setup, device: torch.device, **options: Any) -> None:
+        self.shape, self.setup, self._device, self._options = shape, setup, device, options
+        self._first = self._operands()
+        a, b, call = self.arguments(*self._first)
+        self.plan = plan(a, b, **call)
+        self.ours = Contender("streamk", self._multiply, self._first, self._operands)
+
+    def arguments(self, a: Any, b: Any, *others: Any) -> tuple[Any, Any, dict[str, Any]]:
+        """What `matmul` is given for one set of operands."""
+        options = dict(zip(("scale_a", "scale_b", "bias"), others, strict=True))
+        if self.setup.quantizes:
+            a, options["scale_a"] = quantize(a, b.dtype, (1, PROMOTION_INTERVAL))
+        return a, b, {**options, "activation": self.setup.activation, **self._options}
+
+    def check(self) -> None:
+        a, b, options = self.arguments(*self._first)
+        assert_close(matmul(a, b, **options), a, b, **options)
+
+    def peer(self) -> Contender:
+        """The stock call at equal accuracy, or the nearest one that takes these operands."""
+        setup, (_, n, k) = self.setup, self.shape
+        if setup.peer == "plain":
+            plain = setup._replace(scales="tensor", activation=None)
+            return Product(self.shape, plain, self._device).ours._replace(name="our plain call")
+        if setup.peer == "bf16":
+            return Product(self.shape, Setup(), self._device).peer()._replace(name="BF16 torch.mm")
+        if not setup.a.is_fp8:
+            return self.ours._replace(name="torch.mm", call=lambda a, b, *_: torch.mm(a, b))
+        aligned = n % _SCALED_MM_MULTIPLE == k % _SCALED_MM_MULTIPLE == 0
+        takes_fp8 = (
+            self._device.type == "cuda" and setup.a in self.plan.gpu.native_fp8[:1] and aligned
+        )
+        if takes_fp8:
+            name = "copy + " * (setup.layout != "RC") + "torch._scaled_mm"
+            return self.ours._replace(name=name, call=_scaled_mm)
+        return self.ours._replace(name="cast + torch.mm", call=_cast_and_mm)
+
+    def _multiply(self, a: Any, b: Any, *others: Any) -> torch.Tensor:
+        if self.setup.eager:
+            return matmul(a, b)  # as directly as the peer is called
+        a, b, options = self.arguments(a, b, *others)
+        return matmul(a, b, **options)
+
+    def _operands(self) -> Operands:
+        (m, n, k), setup = self.shape, self.setup
+        a = self._random((m, k), BF16 if setup.quantizes else setup.a, setup.layout[0])
+        b = self._random((k, n), setup.b, setup.layout[1])
+        # Shaped and laid out as torch._scaled_mm asks.
+        groups, blocks = ceil_div(n, PROMOTION_INTERVAL), ceil_div(k, PROMOTION_INTERVAL)
+        shapes = {
+            "tensor": [(1, 1)] * 2,
+            "row": [(m, 1), (1, n)],
+            "block": [(m, blocks), (blocks, groups)],
+        }
+        scales = [
+            torch.rand(shape[::-1], device=self._device).add(0.5).T if dtype.is_fp8 else None
+            for shape, dtype in zip(shapes[setup.scales], (setup.a, setup.b), strict=True)
+        ]
+        bias = self._random((1, n), BF16, "R")[0] if setup.activation else None
+        return a, b, *scales, bias
+
+    def _random(self, shape: tuple[int, int], dtype: Dtype, layout: str) -> torch.Tensor:
+        drawn = torch.bfloat16 if dtype.is_fp8 else getattr(torch, dtype.torch)
+        values = torch.randn(
+            shape if layout == "R" else shape[::-1], dtype=drawn, device=self._device
+        )
+        values = values.to(getattr(torch, dtype.torch))
+        return values if layout == "R" else values.T
+
+
+def _scaled_mm(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: None) -> torch.Tensor:
+    return torch._scaled_mm(a, b.T.contiguous().T, scale_a, scale_b, out_dtype=torch.bfloat16)
+
+
+def _cast_and_mm(a: Any, b: Any, *_: Any) -> torch.Tensor:
+    return torch.mm(a.bfloat16(), b.bfloat16())

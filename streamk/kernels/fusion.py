@@ -1,0 +1,135 @@
+"""The scales and the epilogue of a call: what a variant fixes of them, and their arguments."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..activations import Activation
+from ..inputs import Inputs
+from ..plans import Plan
+from ..problem import Problem, Scale
+from . import activations
+from .formats import Element
+from .strided import strided_arguments, strided_types
+
+_SCALE_OUT: dict[type | None, str | None] = {None: None, float: "fp32", Scale: "*fp32"}
+
+
+class Lines(NamedTuple):
+    """Values for the rows of A or the columns of B."""
+
+    start: Any
+    stride: Any
+    depth_stride: Any  # between blocks of K
+
+
+class Fused(NamedTuple):
+    """What a call does not use is an empty tuple, and costs its launch nothing."""
+
+    factor: Any
+    scale_a: Any
+    scale_b: Any
+    bias: Any
+    beta: Any
+    residual: Any
+    scale_out: Any
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Where an operand's scales apply. At most one of the three holds."""
+
+    per_tensor: bool = False
+    per_line: bool = False
+    per_block: bool = False
+    shift: int = 0  # from a line to its scale
+
+    @classmethod
+    def of(cls, scale: Scale | None) -> "Scaling":
+        if scale is None or not scale.lines:
+            return cls(per_tensor=scale is not None)
+        return cls(False, not scale.blocked, scale.blocked, scale.lines.bit_length() - 1)
+
+    @property
+    def types(self) -> Any:
+        if self.per_line or self.per_block:
+            return Lines("*fp32", "i64", "i64")
+        return "*fp32" if self.per_tensor else ()
+
+
+@dataclass(frozen=True)
+class Fusion:
+    a: Scaling
+    b: Scaling
+    bias: str | None  # Triton's name for its dtype
+    activation: Any = field(repr=False)
+    activation_key: str | None  # stands for its source in Triton's cache
+    halves: int
+    residual: str | None
+    residual_axis: int | None  # its vector axis
+    scale_out: str | None  # Triton's name for a number or a pointer
+    out: Element
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Fusion":
+        problem = plan.problem
+        named, residual = problem.activation, problem.residual
+        if isinstance(named, Activation):
+            activation = named.triton_fn
+        else:
+            activation = activations.NAMED[named] if named else None
+        return cls(
+            Scaling.of(problem.scale_a),
+            Scaling.of(problem.scale_b),
+            problem.bias.dtype.triton if problem.bias else None,
+            activation,
+            activation.cache_key if activation else None,
+            problem.halves,
+            residual.dtype.triton if residual else None,
+            residual.vector_axis if residual else None,
+            _SCALE_OUT[problem.scale_out],
+            Element.on(plan.gpu, problem.out.dtype),
+        )
+
+    @property
+    def has_block_scales(self) -> bool:
+        return self.a.per_block or self.b.per_block
+
+    @property
+    def types(self) -> Fused:
+        residual = self.residual and strided_types(self.residual, self.residual_axis is not None)
+        return Fused(
+            "fp32",
+            self.a.types,
+            self.b.types,
+            Lines(f"*{self.bias}", "i64", "i64") if self.bias else (),
+            "fp32" if residual else (),
+            residual or (),
+            self.scale_out or (),
+        )
+
+
+class FusedArguments:
+    """The leaves of `Fused`, for each call of one problem."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._scale_a, self._scale_b = (
+            scale.strides if scale and scale.lines else ()
+            for scale in (problem.scale_a, problem.scale_b)
+        )
+        self._bias = problem.bias.strides[::-1] if problem.bias else ()
+        self._residual = strided_arguments(problem.residual) if problem.residual else ()
+
+    def __call__(self, inputs: Inputs) -> tuple[object, ...]:
+        _, _, factor, scale_a, scale_b, bias, beta, residual, scale_out = inputs
+        leaves: tuple[object, ...] = (factor,)
+        if scale_a is not None:
+            leaves += (scale_a.data_ptr(), *self._scale_a)
+        if scale_b is not None:
+            leaves += (scale_b.data_ptr(), *self._scale_b)
+        if bias is not None:
+            leaves += (bias.data_ptr(), *self._bias)
+        if residual is not None:
+            leaves += (beta, residual.data_ptr(), *self._residual)
+        if scale_out is not None:
+            leaves += (scale_out if isinstance(scale_out, float) else scale_out.data_ptr(),)
+        return leaves

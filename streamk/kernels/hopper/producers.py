@@ -1,0 +1,101 @@
+"""The two warps that fill the pipeline: one with operands, by TMA, and one with block scales."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from ...dtypes import PROMOTION_INTERVAL
+from ..dependent import wait_for_previous_kernel
+from ..epilogue import line_addresses
+from ..units import read_unit
+from .dialect import copy_async, tma_load
+from .fragments import interleaved_rows
+from .pipeline import Cursor, advance, left_block, oriented, right_block
+
+_BLOCK = gl.constexpr(PROMOTION_INTERVAL)
+
+
+@gluon.jit
+def produce_operands(left, rights, shared, variant: gl.constexpr):
+    pipeline, out, _, table = shared
+    shape: gl.constexpr = variant.shape
+    unit = read_unit(table, gl.program_id(0))
+    # A row ahead, so that no copy waits for the table and the consumers find their rows in L1.
+    following = read_unit(table, unit.next_row)
+    cursor = _start()
+    while unit.row_end > 0:
+        x, y = oriented(unit.row_begin, unit.column_begin, variant)
+        for k in range(unit.depth_begin, unit.depth_end, shape.depth):
+            mbarrier.wait(pipeline.empty.index(cursor.stage), cursor.phase)
+            full = pipeline.full.index(cursor.stage)
+            mbarrier.expect(full, variant.operand_bytes)
+            for half in gl.static_range(variant.left.halves):
+                for lane in gl.static_range(shape.consumers):
+                    block = left_block(pipeline.left, cursor, lane, half, variant)
+                    line = half * out.columns + x + lane * shape.rows
+                    _fetch(left, line, k, full, block, variant.left)
+            for half in gl.static_range(variant.right.halves):
+                for i in gl.static_range(len(rights)):
+                    block = right_block(pipeline.rights[i], cursor, half, variant)
+                    line = half * out.columns + y + variant.piece_start(i)
+                    _fetch(rights[i], line, k, full, block, variant.right)
+            cursor = advance(cursor, variant)
+        unit = following
+        following = read_unit(table, unit.next_row)
+
+
+@gluon.jit
+def produce_scales(shared, variant: gl.constexpr):
+    """Scales have any strides, so they come element by element, through cp.async."""
+    if variant.fusion.has_block_scales:
+        pipeline, out, fused, table = shared
+        unit = read_unit(table, gl.program_id(0))
+        cursor = _start()
+        while unit.row_end > 0:
+            x, y = oriented(unit.row_begin, unit.column_begin, variant)
+            x_end, y_end = oriented(unit.row_end, out.columns, variant)
+            lefts, rights = oriented(fused.scale_a, fused.scale_b, variant)
+            for k in range(unit.depth_begin, unit.depth_end, variant.shape.depth):
+                mbarrier.wait(pipeline.empty.index(cursor.stage), cursor.phase)
+                if variant.left.scaling.per_block:
+                    for half in gl.static_range(variant.left.halves):
+                        for lane in gl.static_range(variant.shape.consumers):
+                            block = left_block(pipeline.left_scales, cursor, lane, half, variant)
+                            line = x + lane * variant.shape.rows
+                            _fetch_scales(
+                                lefts, half * out.columns, line, x_end, k, block, variant.left
+                            )
+                for i in gl.static_range(len(pipeline.right_scales)):
+                    for half in gl.static_range(variant.right.halves):
+                        block = right_block(pipeline.right_scales[i], cursor, half, variant)
+                        line = y + variant.piece_start(i)
+                        _fetch_scales(
+                            rights, half * out.columns, line, y_end, k, block, variant.right
+                        )
+                async_copy.mbarrier_arrive(pipeline.full.index(cursor.stage), increment_count=False)
+                cursor = advance(cursor, variant)
+            unit = read_unit(table, unit.next_row)
+
+
+@gluon.jit
+def _start():
+    wait_for_previous_kernel()
+    # A fresh barrier counts as having completed phase 1, so the first lap does not wait.
+    return Cursor(gl.to_tensor(0), gl.to_tensor(1))
+
+
+@gluon.jit
+def _fetch(descriptor, line, k, full, block, side: gl.constexpr):
+    if side.k_major:
+        tma_load(descriptor, [line, k], full, block)
+    else:
+        tma_load(descriptor, [k, line], full, block)
+
+
+@gluon.jit
+def _fetch_scales(scales, half_start, first, end, k, block, side: gl.constexpr):
+    lines = gl.arange(0, block.shape[0], layout=gl.BlockedLayout([1], [32], [1], [0]))
+    if side.interleaved:
+        lines = interleaved_rows(lines)
+    at = line_addresses(scales, first + lines, end, half_start, side.scaling.shift)
+    copy_async(block, at + k // _BLOCK * scales.depth_stride)

@@ -1,0 +1,55 @@
+"""The exact result of a call, and the error of its sums carried through the epilogue."""
+
+import itertools
+
+import torch
+
+from .. import formulas
+from ..inputs import Inputs
+from ..problem import Problem
+from .bounds import rounding_error
+
+# What an activation's fast exponential, division or erf may lose, of its argument or its result.
+_ACTIVATION_ERROR = 2.0**-20
+_FP32_ROUNDOFF, _ = rounding_error(torch.float32)
+
+
+def expected(
+    problem: Problem,
+    inputs: Inputs,
+    rows: slice,
+    columns: slice,
+    rtol: torch.Tensor,
+    atol_per_magnitude: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Part of the output in FP64, and how far each right element may lie from it."""
+    depth = slice(0, problem.k)
+    left = formulas.scaled_a(problem, inputs, rows, depth)
+    arguments, errors = [], []
+    for half in formulas.halves(problem, columns):
+        right = formulas.scaled_b(problem, inputs, depth, half)
+        total = left @ right
+        error = rtol * total.abs() + atol_per_magnitude * (left.abs() @ right.abs())
+        arguments.append(formulas.with_bias(inputs, total, half))
+        errors.append(error * abs(inputs.factor) + _FP32_ROUNDOFF * arguments[-1].abs())
+
+    # On copies, because a user's function may work in place.
+    exact = formulas.activate(problem, [each.clone() for each in arguments])
+    allowed = errors[0]
+    if problem.activation is not None:
+        ends = [(each - error, each + error) for each, error in zip(arguments, errors, strict=True)]
+        corners = [
+            formulas.activate(problem, [end.clone() for end in each])
+            for each in itertools.product(*ends)
+        ]
+        allowed = (torch.stack(corners) - exact).abs().amax(0)
+        allowed += _ACTIVATION_ERROR * (exact.abs() + torch.stack(arguments).prod(0).abs())
+    if inputs.residual is not None:
+        before, exact = exact, formulas.with_residual(inputs, exact, rows, columns)
+        allowed = allowed + 2 * _FP32_ROUNDOFF * (exact.abs() + (exact - before).abs())
+
+    dtype = getattr(torch, problem.out.dtype.torch)
+    exact = formulas.saturated(formulas.with_scale_out(inputs, exact), dtype)
+    allowed = formulas.with_scale_out(inputs, allowed).abs()
+    relative, underflow = rounding_error(dtype)
+    return exact, allowed + (relative + 2 * _FP32_ROUNDOFF) * (exact.abs() + allowed) + underflow
