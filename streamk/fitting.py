@@ -21,6 +21,7 @@ HOPPER_SHARED_BYTES = 227 * 1024
 _PIPELINE_BYTES = 210 * 1024
 # By number of consumers: the registers of a thread that are free for sums, operands and scales.
 _REGISTERS = {1: 184, 2: 196, 3: 128}
+_EPILOGUE_REGISTERS = 32
 WARP_GROUP_THREADS = 128
 
 T = TypeVar("T")
@@ -131,7 +132,8 @@ def _fit(problem: Problem, shape: HopperShape, promote: bool) -> HopperShape | N
         widths = (128, 128) if shape.widths == (256,) else shape.widths
         shape = replace(shape, widths=widths, depth=min(shape.depth, PROMOTION_INTERVAL))
     left, right = sides(problem, shape)
-    words = shape.rows * (sum(shape.widths) * problem.halves + promote * shape.widths[0])
+    beside = max(promote * shape.rows * shape.widths[0], _EPILOGUE_REGISTERS * WARP_GROUP_THREADS)
+    words = shape.rows * sum(shape.widths) * problem.halves + beside
     if shape.in_registers:
         words += shape.rows * left.halves * shape.depth * problem.itemsize // 4
     registers = words // WARP_GROUP_THREADS
