@@ -44,6 +44,7 @@ class Schedule:
     units: NDArray[Any]
 
     def __init__(self, space: IterationSpace, workers: int, policy: str, units: ArrayLike) -> None:
+        workers = whole_number("workers", workers, 1, MAX_WORKERS)
         columns = checked_columns(units, space, workers)
         # 16-bit keys get NumPy's radix sort.
         columns = columns.take(np.argsort(columns[0].astype(np.uint16), kind="stable"), axis=1)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -99,6 +100,8 @@ def plan(a: torch.Tensor, b: torch.Tensor, gpu: str | None = None, **options: An
 def plan_with_inputs(
     a: torch.Tensor, b: torch.Tensor, gpu: str | None = None, **options: Any
 ) -> tuple[Plan, Inputs]:
+    if unknown := set(options) - set(inspect.signature(matmul).parameters):
+        raise TypeError(f"matmul has no option {min(unknown)!r}")
     names = {field.name for field in dataclasses.fields(Options)} & set(options)
     planning = Options(**{name: options.pop(name) for name in names})
     call, inputs = read_call(a, b, **options)

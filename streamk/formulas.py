@@ -63,12 +63,14 @@ def with_bias(inputs: Inputs, total: torch.Tensor, columns: slice) -> torch.Tens
 
 
 def activate(problem: Problem, values: Sequence[torch.Tensor]) -> torch.Tensor:
-    activation = problem.activation
-    function = (
-        activation.torch_fn if isinstance(activation, Activation) else _ACTIVATIONS[activation]
-    )
-    result: torch.Tensor = function(*values)
-    return result
+    activation, x = problem.activation, values[0]
+    if not isinstance(activation, Activation):
+        return _ACTIVATIONS[activation](*values)
+    # A copy, because the function may work in place.
+    result = activation.torch_fn(x.to(torch.float32, copy=True))
+    if not isinstance(result, torch.Tensor) or result.shape != x.shape:
+        raise TypeError("an Activation's torch_fn must return a tensor shaped like its argument")
+    return result.to(x.dtype)
 
 
 def with_residual(inputs: Inputs, value: torch.Tensor, rows: slice, columns: slice) -> torch.Tensor:

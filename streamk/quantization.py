@@ -13,6 +13,8 @@ from .schedulers.space import MAX_DIMENSION, ceil_div, whole_number
 
 Block = tuple[int, int] | None
 
+_HUGE = 1024
+
 
 def quantize(
     x: torch.Tensor, dtype: torch.dtype = torch.float8_e4m3fn, block: Block = None
@@ -39,22 +41,29 @@ class _Prepared(NamedTuple):
 
 
 def _quantize(x: torch.Tensor, dtype: torch.dtype, block: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    if block is not None and not (isinstance(block, tuple | list) and len(block) == 2):
+    sides = block if block is not None else (-1, -1)
+    if not isinstance(sides, tuple | list) or len(sides) != 2:
         raise TypeError(f"block must be None or (rows, columns), not {block!r}")
-    q, scales, run = _prepare(signature("x", x), dtype, *(block or (-1, -1)))
+    try:
+        prepared = _prepare_once(signature("x", x), dtype, *sides)
+    except TypeError:
+        prepared = None
+    # What cannot be hashed is wrong, and the checks will name it.
+    q, scales, run = prepared or _prepare(signature("x", x), dtype, *sides)
     values = x.new_empty_strided(q.shape, q.strides, dtype=dtype)
     scale = x.new_empty_strided(scales.shape, scales.strides, dtype=torch.float32)
     run(x, values, scale)
     return values, scale if block else scale.view(())
 
 
-@functools.lru_cache(maxsize=1024, typed=True)
 def _prepare(tensor: Signature, dtype: torch.dtype, *sides: int) -> _Prepared:
     x = checked_matrix("x", tensor, dtypes.WIDE)
     element = dtypes.from_torch("dtype", dtype, dtypes.OCP + dtypes.FNUZ)
     if 0 in [whole_number("each side of block", side, -1, MAX_DIMENSION) for side in sides]:
         raise ValueError(f"each side of block must be positive or -1, not {sides}")
-    block = tuple(max(int(side), 0) for side in sides)
+    # 0 spans the dimension. So does a huge side, which would otherwise launch idle programs.
+    pairs = zip(sides, x.shape, strict=True)
+    block = tuple(0 if side < 0 or side >= max(n, _HUGE) else int(side) for side, n in pairs)
     down, across = (
         ceil_div(n, size) if size else 1 for n, size in zip(x.shape, block, strict=True)
     )
@@ -76,6 +85,9 @@ def _prepare(tensor: Signature, dtype: torch.dtype, *sides: int) -> _Prepared:
             x.transposed, q.transposed, scales.transposed, block[::-1], gpu, tensor[3]
         )
     return _Prepared(q, scales, functools.partial(_launch, quantizer, tensor[3].index))
+
+
+_prepare_once = functools.lru_cache(maxsize=1024, typed=True)(_prepare)
 
 
 def _dense(dtype: dtypes.Dtype, shape: tuple[int, int], axis: int) -> Matrix:

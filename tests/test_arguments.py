@@ -58,6 +58,7 @@ SCHEDULE = schedulers.schedule(8, 24, 16, workers=2)
         ({"activation": torch.relu}, TypeError, "give an Activation"),
         ({"activation": "swiglu"}, ValueError, r"out must have shape \(8, 12\)"),
         ({"activation": "swiglu", "b": B[:, :23]}, ValueError, "N must be even"),
+        ({"activation": streamk.Activation(None, torch.sum)}, TypeError, "shaped like"),
         ({"alpha": torch.ones(())}, TypeError, "alpha must be a number"),
         ({"beta": None}, TypeError, "beta must be a number"),
         ({"scale_out": torch.ones(2)}, ValueError, "scale_out.*one element"),

@@ -130,3 +130,14 @@ def test_with_no_k_there_is_only_the_epilogue(executor):
     bias = torch.arange(8.0, device=a.device) - 4
     c = executor.matmul(a, b, bias=bias, activation="relu", out_dtype=FP32)
     assert torch.equal(c, bias.relu().expand(5, 8))
+
+
+@pytest.mark.parametrize("function", [torch.sqrt, torch.nn.PReLU()], ids=["sqrt", "prelu"])
+def test_the_check_takes_any_fp32_function(function):
+    a, b = torch.rand(64, 512).to(E4M3), torch.randn(512, 64).to(E4M3)
+    options = {"activation": streamk.Activation(None, function), "out_dtype": FP32}
+    with torch.no_grad():
+        c = streamk.matmul(a, b, **options)
+    testing.assert_close(c, a, b, **options)
+    with pytest.raises(AssertionError, match="wrong"):
+        testing.assert_close(c + 1, a, b, **options)

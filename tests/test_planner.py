@@ -110,3 +110,8 @@ def test_a_plan_says_what_and_why():
 def test_what_a_gpu_lacks_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         plan(64, 64, 64, **options)
+
+
+def test_a_misspelt_option_is_named():
+    with pytest.raises(TypeError, match="no option 'bais'"):
+        plan(64, 64, 64, bais=None)

@@ -7,7 +7,18 @@ from operands import BF16, E4M3, E5M2, FNUZ, FP16, FP32, HAS_GPU, among_nans
 import streamk
 from streamk import devices, gpus, quantization
 
-BLOCKS = [None, (1, -1), (-1, 1), (1, 128), (128, 1), (128, 128), (3, 5), (200, 300), (16, -1)]
+BLOCKS = [
+    None,
+    (1, -1),
+    (-1, 1),
+    (1, 128),
+    (128, 1),
+    (128, 128),
+    (3, 5),
+    (200, 300),
+    (16, -1),
+    (2**24, 2**24),
+]
 
 
 @pytest.fixture(params=["torch", "kernel"])
@@ -18,9 +29,9 @@ def device(request, monkeypatch):
     place = request.getfixturevalue("kernel_device")
     if place == "cpu":
         monkeypatch.setattr(devices, "gpu_of", lambda device: gpus.H100)
-    quantization._prepare.cache_clear()
+    quantization._prepare_once.cache_clear()
     yield place
-    quantization._prepare.cache_clear()
+    quantization._prepare_once.cache_clear()
 
 
 def by_hand(x, dtype, block):
@@ -63,6 +74,7 @@ def test_thin_and_long_rows(device, shape):
         assert_right(torch.randn(shape, device=device), E4M3, block)
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 @pytest.mark.parametrize("block", [None, (1, 128)], ids=str)
 @pytest.mark.parametrize("dtype", [E4M3, E5M2, FNUZ[0]])
 def test_zeros_stay_zero_and_nothing_is_hidden(device, dtype, block):
@@ -123,6 +135,7 @@ def test_a_chain_of_dependent_launches():
         ({"block": 128}, TypeError, "block must be None or"),
         ({"block": (0, 128)}, ValueError, "positive or -1"),
         ({"block": (1, -2)}, ValueError, "block"),
+        ({"block": ([1], 2)}, TypeError, "block"),
         ({"block": (1, 2.0)}, TypeError, "block"),
     ],
 )

@@ -171,6 +171,11 @@ def test_a_policy_may_return_another_schedules_units():
     assert (schedule(300, 300, 300, TILE, 7, lambda *_: first.units).units == first.units).all()
 
 
+def test_a_schedule_made_directly_is_checked_too():
+    with pytest.raises(ValueError, match="workers"):
+        schedulers.Schedule(IterationSpace(1, 1, 1, TILE), 70000, "mine", [(65536, 0, 0, 0, 1)])
+
+
 def test_a_schedule_cannot_be_edited():
     s = copy.deepcopy(schedule(300, 300, 300))
     with pytest.raises(ValueError, match="read-only"):

@@ -63,7 +63,7 @@ def widen(x, element: tl.constexpr, to: tl.constexpr):
         else:
             is_nan = magnitude == 0x7F
         wide = tl.where(is_nan, float("nan"), value).to(to)
-    elif x.dtype.is_fp8() and to.is_bf16():
+    elif to.is_bf16() and not x.dtype.is_bf16():
         # The direct conversion goes through a slow unit on NVIDIA's GPUs.
         wide = x.to(tl.float16).to(tl.float32).to(to)
     else:

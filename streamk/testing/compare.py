@@ -51,9 +51,9 @@ def assert_close(c: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **options: A
         tile_rows = torch.arange(rows.start, rows.stop, device=a.device) // tile_m
         tile_columns = torch.arange(columns.start, columns.stop, device=a.device) // tile_n
         of_sum = bounds[:, tile_rows[:, None], tile_columns]
-        exact, allowed = expected(chosen.problem, inputs, rows, columns, *of_sum)
+        exact, allowed, undecided = expected(chosen.problem, inputs, rows, columns, *of_sum)
         got = c[rows, columns].to(a.device, torch.float64)
-        excess = _excess(got, exact, allowed, torch.finfo(c.dtype).max)
+        excess = _excess(got, exact, allowed, torch.finfo(c.dtype).max).masked_fill(undecided, 0)
         bad_rows, bad_columns = (excess > 1).nonzero().T
         if len(bad_rows):
             wrong += len(bad_rows)

@@ -21,8 +21,11 @@ def expected(
     columns: slice,
     rtol: torch.Tensor,
     atol_per_magnitude: torch.Tensor,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Part of the output in FP64, and how far each right element may lie from it."""
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Part of the output in FP64, and how far each right element may lie from it.
+
+    The third tensor marks sums so near the edge of the activation's domain that anything is right.
+    """
     depth = slice(0, problem.k)
     left = formulas.scaled_a(problem, inputs, rows, depth)
     arguments, errors = [], []
@@ -33,16 +36,15 @@ def expected(
         arguments.append(formulas.with_bias(inputs, total, half))
         errors.append(error * abs(inputs.factor) + _FP32_ROUNDOFF * arguments[-1].abs())
 
-    # On copies, because a user's function may work in place.
-    exact = formulas.activate(problem, [each.clone() for each in arguments])
-    allowed = errors[0]
+    exact, allowed = formulas.activate(problem, arguments), errors[0]
+    undecided = torch.zeros_like(exact, dtype=torch.bool)
     if problem.activation is not None:
         ends = [(each - error, each + error) for each, error in zip(arguments, errors, strict=True)]
-        corners = [
-            formulas.activate(problem, [end.clone() for end in each])
-            for each in itertools.product(*ends)
-        ]
-        allowed = (torch.stack(corners) - exact).abs().amax(0)
+        corners = torch.stack(
+            [formulas.activate(problem, each) for each in itertools.product(*ends)]
+        )
+        undecided = corners.isnan().any(0) & ~corners.isnan().all(0) & arguments[0].isfinite()
+        allowed = (corners - exact).abs().amax(0)
         allowed += _ACTIVATION_ERROR * (exact.abs() + torch.stack(arguments).prod(0).abs())
     if inputs.residual is not None:
         before, exact = exact, formulas.with_residual(inputs, exact, rows, columns)
@@ -52,4 +54,5 @@ def expected(
     exact = formulas.saturated(formulas.with_scale_out(inputs, exact), dtype)
     allowed = formulas.with_scale_out(inputs, allowed).abs()
     relative, underflow = rounding_error(dtype)
-    return exact, allowed + (relative + 2 * _FP32_ROUNDOFF) * (exact.abs() + allowed) + underflow
+    allowed += (relative + 2 * _FP32_ROUNDOFF) * (exact.abs() + allowed) + underflow
+    return exact, allowed, undecided

@@ -20,6 +20,8 @@ def multiply(unit, pipeline, cursor, lane: gl.constexpr, variant: gl.constexpr):
     gl.assume(unit.depth_begin < unit.depth_end)
     if variant.promote:
         sums, cursor = _promoted(unit, pipeline, cursor, lane, variant)
+    elif variant.shape.in_registers:
+        sums, cursor = _chained_from_registers(unit, pipeline, cursor, lane, variant)
     else:
         sums, cursor = _chained(unit, pipeline, cursor, lane, variant)
     return sums, cursor
@@ -41,29 +43,47 @@ def _zero_piece(width: gl.constexpr, variant: gl.constexpr):
 
 @gluon.jit
 def _chained(unit, pipeline, cursor, lane: gl.constexpr, variant: gl.constexpr):
-    """Sum in the tensor core.
-
-    One step stays in flight, so a stage is released a step late. That is, unless the left operand
-    is in registers, which the next step overwrites.
-    """
+    """Sum in the tensor core. One step stays in flight, so a stage is released a step late."""
     tokens = [hopper.warpgroup_mma_init(zero) for zero in zeros(variant)]
     for k in range(unit.depth_begin, unit.depth_end, variant.shape.depth):
-        pairs = _operands(pipeline, cursor, lane, variant)
-        issued = ()
-        for j in gl.static_range(len(pairs)):
-            issued += (hopper.warpgroup_mma(pairs[j][0], pairs[j][1], tokens[j], is_async=True),)
-        if variant.shape.in_registers:
-            values = wait_for_mma(0, issued)
-            mbarrier.arrive(pipeline.empty.index(cursor.stage))
-        else:
-            values = wait_for_mma(len(issued), issued)
-            mbarrier.arrive(_previous_empty(pipeline, cursor, variant), pred=k > unit.depth_begin)
-        tokens = [hopper.warpgroup_mma_init(value) for value in values]
+        lefts = _take_lefts(pipeline, cursor, True, lane, variant)
+        issued = _issue(_pairs(lefts, pipeline, cursor, variant), tokens)
+        tokens = [hopper.warpgroup_mma_init(value) for value in wait_for_mma(len(issued), issued)]
+        mbarrier.arrive(_previous_empty(pipeline, cursor, variant), pred=k > unit.depth_begin)
         cursor = advance(cursor, variant)
     sums = wait_for_mma(0, tokens)
-    if not variant.shape.in_registers:
+    mbarrier.arrive(_previous_empty(pipeline, cursor, variant))
+    return sums, cursor
+
+
+@gluon.jit
+def _chained_from_registers(unit, pipeline, cursor, lane: gl.constexpr, variant: gl.constexpr):
+    """Sum in the tensor core, waiting at each step: ptxas serialises a wgmma if the registers of
+    its left operand are written while an earlier one is in flight.
+
+    FP8 reaches BF16 by way of FP16, so there the next step gets as far as FP16 in the meantime.
+    The last step converts whatever the next stage holds, and drops it.
+    """
+    sums = zeros(variant)
+    ahead = _take_lefts(pipeline, cursor, True, lane, variant) if variant.reads_ahead else ()
+    for k in range(unit.depth_begin, unit.depth_end, variant.shape.depth):
+        lefts = ahead if variant.reads_ahead else _take_lefts(pipeline, cursor, True, lane, variant)
+        issued = _issue(_pairs(lefts, pipeline, cursor, variant), sums)
+        cursor = advance(cursor, variant)
+        if variant.reads_ahead:
+            more = k + variant.shape.depth < unit.depth_end
+            ahead = _take_lefts(pipeline, cursor, more, lane, variant)
+        sums = wait_for_mma(0, issued)
         mbarrier.arrive(_previous_empty(pipeline, cursor, variant))
     return sums, cursor
+
+
+@gluon.jit
+def _issue(pairs, sums):
+    tokens = ()
+    for j in gl.static_range(len(pairs)):
+        tokens += (hopper.warpgroup_mma(pairs[j][0], pairs[j][1], sums[j], is_async=True),)
+    return tokens
 
 
 @gluon.jit
@@ -81,7 +101,8 @@ def _promoted(unit, pipeline, cursor, lane: gl.constexpr, variant: gl.constexpr)
     """
     sums = zeros(variant)
     for _ in range(unit.depth_begin, unit.depth_end, variant.shape.depth):
-        pairs = _operands(pipeline, cursor, lane, variant)
+        lefts = _take_lefts(pipeline, cursor, True, lane, variant)
+        pairs = _pairs(lefts, pipeline, cursor, variant)
         added = ()
         for j in gl.static_range(len(pairs)):
             left, right = pairs[j]
@@ -125,23 +146,34 @@ def _block_scales(
 
 
 @gluon.jit
-def _operands(pipeline, cursor, lane: gl.constexpr, variant: gl.constexpr):
-    """Wait for a stage. Gives (rows, depth) and (depth, width) factors for each piece."""
-    mbarrier.wait(pipeline.full.index(cursor.stage), cursor.phase)
-    like = zeros(variant)
-    pairs = ()
-    for left_half in gl.static_range(variant.left.halves):
-        left = left_block(pipeline.left, cursor, lane, left_half, variant)
+def _take_lefts(pipeline, cursor, wait, lane: gl.constexpr, variant: gl.constexpr):
+    """Wait for a stage, and give the consumer's left blocks as (rows, depth)."""
+    mbarrier.wait(pipeline.full.index(cursor.stage), cursor.phase, wait)
+    lefts = ()
+    for half in gl.static_range(variant.left.halves):
+        left = left_block(pipeline.left, cursor, lane, half, variant)
         if not variant.left.k_major:
             left = left.permute((1, 0))
         if variant.shape.in_registers:
-            left = _into_registers(left, pipeline.rights[0].dtype, like[0], variant)
+            left = _into_registers(left, zeros(variant)[0], variant)
+        lefts += (left,)
+    return lefts
+
+
+@gluon.jit
+def _pairs(lefts, pipeline, cursor, variant: gl.constexpr):
+    """For each tensor of the sum, its left block and its right one as (depth, width)."""
+    like = zeros(variant)
+    pairs = ()
+    for left_half in gl.static_range(len(lefts)):
         for right_half in gl.static_range(variant.right.halves):
             for i in gl.static_range(len(pipeline.rights)):
+                left = lefts[left_half]
                 right = right_block(pipeline.rights[i], cursor, right_half, variant)
                 if variant.right.k_major:
                     right = right.permute((1, 0))
                 if variant.shape.in_registers:
+                    left = widen(left, variant.left.element, right.dtype)
                     left = gl.convert_layout(left, _left_layout(like[i].type.layout), True)
                 pairs += ((left, right),)
     return pairs
@@ -154,7 +186,7 @@ def _left_layout(of_sum: gl.NVMMADistributedLayout) -> gl.DotOperandLayout:
 
 
 @gluon.jit
-def _into_registers(block, dtype: gl.constexpr, like, variant: gl.constexpr):
+def _into_registers(block, like, variant: gl.constexpr):
     layout: gl.constexpr = _left_layout(like.type.layout)
     if variant.left.interleaved:
         # wgmma gives a thread rows 8 apart. Giving it neighbours instead halves its byte loads.
@@ -164,6 +196,4 @@ def _into_registers(block, dtype: gl.constexpr, like, variant: gl.constexpr):
         values = gl.convert_layout(interleave(block.load(paired.type.layout)), layout, True)
     else:
         values = block.load(layout)
-    if block.dtype.primitive_bitwidth < dtype.primitive_bitwidth:
-        values = widen(values, variant.left.element, dtype)
-    return values
+    return values.to(gl.float16) if variant.is_mixed else values

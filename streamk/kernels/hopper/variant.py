@@ -6,7 +6,7 @@ import triton.language as tl
 from triton.experimental.gluon.language import NVMMASharedLayout
 
 from ... import fitting
-from ...dtypes import Dtype
+from ...dtypes import BF16, Dtype
 from ...kernel_shapes import HopperShape
 from ...plans import Plan
 from ..build import Aligned, Source
@@ -110,6 +110,14 @@ class Variant:
     def gather_batch(self) -> int:
         """The partials that fit in about 96 registers."""
         return max(1, 96 * fitting.WARP_GROUP_THREADS // self.lane_size)
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.left.element.dtype.itemsize < self.right.element.dtype.itemsize
+
+    @property
+    def reads_ahead(self) -> bool:
+        return self.is_mixed and self.right.element.dtype == BF16
 
     @property
     def is_short_of_registers(self) -> bool:
