@@ -20,39 +20,42 @@ from .schedulers.space import ceil_div
 class Constants(NamedTuple):
     """Fitted to an H100 by tools/fit_cost_model.py. Times are in us, and sizes in MB."""
 
-    launch: float = 2.11
+    launch: float = 2.49
     # One SM
-    step: float = 0.00327
-    tensor_slowdown: float = 1.0  # over the peak rate at the peak clock
-    promoted_slowdown: float = 1.12
-    scaling_per_mb: float = 0.2  # of the sum, for block scales that differ along the right operand
-    registers_per_mb: float = 12.0  # of a left operand that passes through registers, once widened
-    registers_step: float = 0.15
-    registers_slowdown: float = 1.1
-    left_reread: float = 70.3  # wgmma columns that take as long as reading its left operand
-    load_per_mb: float = 3.91
-    padding_per_mb: float = 10.1  # more, for the zeros that TMA writes past an edge
-    load_latency: float = 0.627
-    miss_per_mb: float = 3.38  # for what it is the first to read from device memory
-    unit: float = 0.013
-    store_per_mb: float = 24.4
+    step: float = 0.000729
+    tensor_slowdown: float = 1.01  # over the peak rate at the peak clock
+    promoted_slowdown: float = 1.1
+    scaling_per_mb: float = 1.53  # of the sum, if block scales differ along the right operand
+    registers_per_mb: float = 0.156  # of a left operand that passes through registers
+    registers_step: float = 0.196
+    registers_alone: float = 0.654
+    promoted_step: float = 0.0489
+    promoted_alone: float = 0.99  # a consumer's step, over its share of the tensor time
+    doubling: float = 1.05  # where two workers fit an SM and some SMs stay free, two share one
+    left_reread: float = 72.2  # wgmma columns that take as long as reading its left operand
+    load_per_mb: float = 3.61
+    padding_per_mb: float = 5.63  # more, for the zeros that TMA writes past an edge
+    load_latency: float = 0.2
+    miss_per_mb: float = 0.654  # for what it is the first to read from device memory
+    unit: float = 0.00688
+    store_per_mb: float = 10.0
     # The chip
-    power_slowdown: float = 0.465  # over the peak rate, with every SM busy
-    l2_per_mb: float = 0.092
-    straddling: float = 0.131  # the extra L2 traffic of lines that do not start a cache line
-    memory_slowdown: float = 1.14
-    l2_in_step: float = 1.5  # the working set, in L2s, that loses half its reuse between waves
-    l2_out_of_step: float = 1.91  # likewise, between workers at different places in K
-    sm_corner: float = 4.64  # norms that join limits: the higher, the closer to their maximum
+    power_slowdown: float = 0.445  # over the peak rate, with every SM busy
+    l2_per_mb: float = 0.0814
+    straddling: float = 0.511  # the extra L2 traffic of lines that do not start a cache line
+    memory_slowdown: float = 1.19
+    l2_in_step: float = 1.46  # the working set, in L2s, that loses half its reuse between waves
+    l2_out_of_step: float = 1.52  # likewise, between workers at different places in K
+    sm_corner: float = 2.0  # norms that join limits: the higher, the closer to their maximum
     chip_corner: float = 3.0
     # A copy of an operand
-    repack: float = 1.5
-    repack_slowdown: float = 1.3
+    repack: float = 1.55
+    repack_slowdown: float = 1.37
     # Reduction
-    level: float = 0.968
-    publish_per_mb: float = 5.06
-    gather_per_mb: float = 7.51
-    partials_per_mb: float = 0.263
+    level: float = 0.682
+    publish_per_mb: float = 13.4
+    gather_per_mb: float = 6.55
+    partials_per_mb: float = 0.319
 
 
 FITTED = Constants()
@@ -104,22 +107,27 @@ class Model:
         self._step_mb = sum(megabytes(*average, depth))
         self._partial_mb = tile_m * tile_n * halves * 4 / 1e6
         self._result_mb = math.prod(average) * problem.out.dtype.itemsize / 1e6
-        load = sum(megabytes(tile_m, tile_n, depth)) * c.load_per_mb
-        load += sum(megabytes(-space.m % tile_m, -space.n % tile_n, depth)) * c.padding_per_mb
 
         tensor = tile_m * tile_n * halves * tile_k * itemsize / gpu.sm_rate
         tensor *= _reread_factor(shape, c)
         tensor *= c.promoted_slowdown if problem.promotes(fast_accum=False) else 1
-        threads = 0.0
+        threads, strip, self._doubling = 0.0, tile_m, 1.0
         if isinstance(shape, HopperShape):
             left, right = fitting.sides(problem, shape)
+            strip = fitting.strip_rows(right if shape.swapped else left, 1) or tile_m
+            if 2 * shape.stages * fitting.stage_bytes(problem, shape) < fitting.HOPPER_SHARED_BYTES:
+                self._doubling = c.doubling
             if right.is_blocked and not right.one_scale:
                 tensor += self._partial_mb * c.scaling_per_mb
+            # Consumers work side by side, and those that wait for each wgmma feel its latency.
+            if problem.promotes(fast_accum=False):
+                threads = c.promoted_step + tensor / shape.consumers * c.promoted_alone
             if shape.in_registers:
-                tensor *= c.registers_slowdown
-                # Consumers work side by side, and each waits for its own wgmma.
                 left_mb = shape.rows * left.halves * tile_k * itemsize / 1e6
-                threads = c.registers_step + left_mb * c.registers_per_mb + tensor / shape.consumers
+                threads += c.registers_step + left_mb * c.registers_per_mb
+                threads += tensor / shape.consumers * c.registers_alone
+        load = sum(megabytes(tile_m, tile_n, depth)) * c.load_per_mb
+        load += sum(megabytes(-space.m % strip, -space.n % tile_n, depth)) * c.padding_per_mb
         self._step_power = tensor * c.power_slowdown / gpu.sms
         latency = c.load_latency / (shape.stages - 1)
         self._step = c.step + _norm(c.sm_corner, tensor * c.tensor_slowdown, threads, load, latency)
@@ -137,7 +145,7 @@ class Model:
         if whole:
             waves = self._waves(whole, workers)
             memory_mb = self._in_step_mb(whole, band, waves)
-            phases.append(self._phase(whole, waves * depth, waves, memory_mb))
+            phases.append(self._phase(whole, whole, waves * depth, waves, memory_mb))
         if deal.streamed:
             waves = self._waves(deal.shares * deal.gang, deal.lanes(workers) * deal.gang)
             share = ceil_div(deal.groups * depth, deal.shares)
@@ -147,7 +155,11 @@ class Model:
             else:
                 memory_mb = self._out_of_step_mb(deal, band)
                 units, parts = share / depth + 1, min(ceil_div(depth - 1, share) + 1, deal.shares)
-            phases.append(self._phase(deal.streamed, waves * share, waves * units, memory_mb))
+            phases.append(
+                self._phase(
+                    deal.streamed, deal.shares * deal.gang, waves * share, waves * units, memory_mb
+                )
+            )
             traffic = deal.most_partials * self._partial_mb * c.partials_per_mb
             reduction = waves * self._reduction_path(parts) + traffic
         time, compute, memory = map(sum, zip(*phases, strict=True))
@@ -157,11 +169,14 @@ class Model:
         """Workers past the SMs take turns on them."""
         return ceil_div(jobs, workers) * ceil_div(min(jobs, workers), self._gpu.sms)
 
-    def _phase(self, tiles: int, steps: int, units: float, memory_mb: float) -> tuple[float, ...]:
-        """(time, compute, memory) for `tiles`, of which the busiest SM runs `steps` in `units`."""
+    def _phase(
+        self, tiles: int, busy: int, steps: int, units: float, memory_mb: float
+    ) -> tuple[float, ...]:
+        """(time, compute, memory) for `tiles` on `busy` workers. The rest is the busiest's."""
         c, all_steps = self._c, tiles * self._depth
         misses = memory_mb * steps / all_steps * c.miss_per_mb
         sm = _norm(c.sm_corner, steps * self._step, misses)
+        sm *= self._doubling if busy < self._gpu.sms else 1
         sm += units * (c.unit + self._result_mb * c.store_per_mb)
         memory_mb += tiles * self._result_mb * self._lost(self._tiles * self._result_mb, 1)
         power = all_steps * self._step_power

@@ -23,6 +23,7 @@ _PIPELINE_BYTES = 210 * 1024
 _REGISTERS = {1: 184, 2: 196, 3: 128}
 _EPILOGUE_REGISTERS = 32
 WARP_GROUP_THREADS = 128
+_STRIP_ROWS = 16
 
 T = TypeVar("T")
 
@@ -73,6 +74,11 @@ def stage_bytes(problem: Problem, shape: HopperShape) -> int:
     return total
 
 
+def strip_rows(side: Side, axis: int | None) -> int:
+    """Of the strips in which a block that crosses A's edge is loaded; 0 if it loads whole."""
+    return _STRIP_ROWS if axis == side.k_axis == 1 and side.lines > 2 * _STRIP_ROWS else 0
+
+
 def tma_axes(problem: Problem, shape: HopperShape) -> tuple[int | None, int | None]:
     """For a and b: the inner axis by which TMA reads it in place, or None if it needs a copy.
 
@@ -108,10 +114,11 @@ def hopper_shapes(problem: Problem, promote: bool) -> list[HopperShape]:
 def _family(problem: Problem) -> list[HopperShape]:
     a, b, itemsize = problem.a, problem.b, problem.itemsize
     if a.dtype.itemsize != b.dtype.itemsize:
-        # Wide tiles take shorter steps, to keep four stages.
+        # Narrow tiles do best with one consumer. Wide ones take short steps, to keep four stages.
         return [
             replace(shape, swapped=b.dtype.is_fp8, depth=64 if sum(shape.widths) > 128 else 128)
             for shape in HOPPER_IN_REGISTERS
+            if shape.consumers == 1 or sum(shape.widths) > 64
         ]
     if itemsize == 2:
         return list(HOPPER_16_BIT)

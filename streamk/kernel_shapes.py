@@ -72,25 +72,17 @@ HOPPER_FP8 = (
     HopperShape(1, 64, (32,), 128, stages=8, swapped=True),
     HopperShape(1, 64, (64,), 128, stages=12, swapped=True),
     HopperShape(2, 64, (64,), 128, stages=8, swapped=True),
-    HopperShape(3, 64, (64,), 128, stages=6, swapped=True),
+    HopperShape(2, 64, (64, 16), 128, stages=8, swapped=True),
     HopperShape(2, 64, (64, 32), 128, stages=7, swapped=True),
     HopperShape(2, 64, (128, 32), 128, stages=5, swapped=True),
-    HopperShape(1, 64, (32, 16), 128, stages=14, swapped=True),
-    HopperShape(2, 64, (64, 16), 128, stages=8, swapped=True),
-    HopperShape(2, 64, (128, 16), 128, stages=6, swapped=True),
-    HopperShape(2, 64, (128, 64), 128, stages=5, swapped=True),
-    HopperShape(3, 64, (64, 32), 128, stages=5, swapped=True),
-    HopperShape(2, 64, (64,), 128, stages=8),
+    HopperShape(3, 64, (128,), 128, stages=5, swapped=True),
     HopperShape(1, 64, (128,), 128, stages=8),
+    HopperShape(2, 64, (64,), 128, stages=8),
+    HopperShape(2, 64, (128,), 128, stages=6),
+    HopperShape(2, 64, (128, 128), 128, stages=4),
     HopperShape(3, 64, (64,), 128, stages=6),
     HopperShape(3, 64, (128,), 128, stages=5),
-    HopperShape(3, 64, (128,), 128, stages=5, swapped=True),
-    HopperShape(2, 64, (128,), 128, stages=6),
-    HopperShape(2, 64, (128, 64), 128, stages=5),
-    HopperShape(2, 64, (128, 128), 128, stages=4),
 )
-
-
 # For a left operand that wgmma cannot read where it lies. Depths are for FP8.
 HOPPER_IN_REGISTERS = tuple(
     HopperShape(consumers, 64, widths, 128, stages, swapped=True, in_registers=True)
@@ -99,7 +91,6 @@ HOPPER_IN_REGISTERS = tuple(
         (1, (32,), 6),
         (1, (64,), 8),
         (2, (16,), 8),
-        (2, (32,), 8),
         (2, (64,), 6),
         (2, (128,), 6),
         (2, (128, 64), 6),

@@ -19,7 +19,7 @@ class Launch:
         variant = kernel.Variant.of(plan)
         loaded = build.load(variant, device)
         self._launch = loaded.launch
-        self._arguments = kernel.Arguments(plan, loaded)
+        self._arguments = kernel.Arguments(plan, variant, loaded)
         self._fused = FusedArguments(plan.problem)
         self._repack_a, self._repack_b = (
             None if axis is None else Repack(matrix, axis, plan.gpu, device)

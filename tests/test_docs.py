@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -12,5 +13,8 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_runs(code):
-    exec(code, {"__name__": "example"})
+def test_an_example_runs(code, tmp_path):
+    if "import triton" in code:
+        pytest.importorskip("triton")
+    (tmp_path / "example.py").write_text(code, "utf-8")
+    runpy.run_path(str(tmp_path / "example.py"))

@@ -38,7 +38,7 @@ def by_hand(x, dtype, block):
     """Block by block."""
     x, largest = x.float().cpu(), torch.finfo(dtype).max
     height, width = (
-        size if size > 0 else n for size, n in zip(block or (-1, -1), x.shape, strict=True)
+        min(size, n) if size > 0 else n for size, n in zip(block or (-1, -1), x.shape, strict=True)
     )
     rows = [band.split(width, 1) for band in x.split(height)]
     scales = torch.tensor([[each.abs().max() / largest for each in row] for row in rows])

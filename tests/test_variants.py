@@ -179,12 +179,16 @@ def test_repack(kernel_device, dtype, layout, axis):
 
 
 @pytest.mark.parametrize("layouts", LAYOUTS)
-def test_every_m_is_served_by_at_most_16_kernels(layouts):
-    def operand(shape, layout):
-        blank = torch.empty(shape if layout == "R" else shape[::-1], dtype=BF16, device="meta")
-        return blank if layout == "R" else blank.T
+@pytest.mark.parametrize("names", ["bf16", "fp8", "bf16xfp8", "fp32"])
+def test_every_m_is_served_by_at_most_16_kernels(names, layouts):
+    def operand(shape, which):
+        rows = layouts[which] == "R"
+        blank = torch.empty(
+            shape if rows else shape[::-1], dtype=PAIRS[names][which], device="meta"
+        )
+        return blank if rows else blank.T
 
-    b = operand((4096, 6144), layouts[1])
-    sizes = [*range(1, 130), *range(130, 8192, 37)]
-    plans = [streamk.plan(operand((m, 4096), layouts[0]), b, "h100") for m in sizes]
+    b = operand((4096, 6144), 1)
+    sizes = {round(2 ** (step / 12)) for step in range(13 * 12 + 1)}
+    plans = [streamk.plan(operand((m, 4096), 0), b, "h100") for m in sizes]
     assert len({hopper.Variant.of(plan) for plan in plans}) <= 16

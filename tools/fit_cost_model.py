@@ -41,6 +41,10 @@ BOUNDS = {
     "memory_slowdown": (1, 2),
     "l2_in_step": (0.3, 1.5),
     "l2_out_of_step": (0.3, 2.5),
+    "load_per_mb": (3, 20),
+    "load_latency": (0.2, 2),
+    "doubling": (1, 2),
+    "sm_corner": (2, 16),
     "chip_corner": (3, 16),
 }
 Record = dict[str, Any]

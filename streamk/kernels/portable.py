@@ -173,7 +173,7 @@ class Variant:
 class Arguments:
     """The kernel's arguments for a, b and out, from their addresses."""
 
-    def __init__(self, plan: Plan, loaded: Loaded) -> None:
+    def __init__(self, plan: Plan, variant: Variant, loaded: Loaded) -> None:
         problem = plan.problem
         self._a, self._b, self._out = map(strided_arguments, (problem.a, problem.b, problem.out))
 

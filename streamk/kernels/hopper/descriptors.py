@@ -12,6 +12,7 @@ from ...problem import Matrix
 from ..build import Loaded
 from ..strided import strided_arguments
 from .dialect import encode_descriptor
+from .variant import Variant
 
 # CU_TENSOR_MAP_DATA_TYPE_TFLOAT32: TMA rounds to nearest, where wgmma would truncate.
 _ROUND_TO_TF32 = {"elem_type": 11}
@@ -20,7 +21,7 @@ _Encoder = Callable[[int], tuple[object, ...]]
 
 
 class Arguments:
-    def __init__(self, plan: Plan, loaded: Loaded) -> None:
+    def __init__(self, plan: Plan, variant: Variant, loaded: Loaded) -> None:
         shape, problem = plan.kernel_shape, plan.repacked
         assert isinstance(shape, HopperShape)
         self._swapped = shape.swapped
@@ -28,17 +29,25 @@ class Arguments:
         a_axis, b_axis = fitting.tma_axes(problem, shape)
         left, right = fitting.oriented(shape, (problem.a, a_axis), (problem.b, b_axis))
         count = 1 + len(shape.widths)
+        first_out = count + bool(variant.left.strip_rows or variant.right.strip_rows)
         operands = [
             each | _ROUND_TO_TF32 if plan.uses_tf32 else each for each in loaded.tensor_maps
         ]
         self._left = _encoder(*left, operands[:1])
         self._right = _encoder(*right, operands[1:count])
-        self._out = _encoder(problem.out, problem.out.inner_axis, loaded.tensor_maps[count:])
+        self._strips = _encoder(problem.a, a_axis, operands[count:first_out])
+        self._out = _encoder(problem.out, problem.out.inner_axis, loaded.tensor_maps[first_out:])
 
     def __call__(self, a: int, b: int, out: int) -> tuple[object, ...]:
         left, right = (b, a) if self._swapped else (a, b)
-        maps = _encoded(self._left, left) + _encoded(self._right, right) + _encoded(self._out, out)
-        return (*maps, out, *self._strided_out)
+        operands = _encoded(self._left, left) + _encoded(self._right, right)
+        return (
+            *operands,
+            *_encoded(self._strips, a),
+            *_encoded(self._out, out),
+            out,
+            *self._strided_out,
+        )
 
 
 def _encoder(matrix: Matrix, axis: int | None, tensor_maps: list[dict[str, Any]]) -> _Encoder:

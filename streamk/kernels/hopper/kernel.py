@@ -16,7 +16,7 @@ from .producers import produce_operands, produce_scales
 
 
 @gluon.jit
-def streamk_hopper(left, rights, maps, out, fused, workspace, table, variant: gl.constexpr):
+def streamk_hopper(left, rights, strips, maps, out, fused, workspace, table, variant: gl.constexpr):
     let_next_kernel_start()
     shared = (make_pipeline(left, rights, variant), out, fused, table)
     staging = ()
@@ -28,7 +28,7 @@ def streamk_hopper(left, rights, maps, out, fused, workspace, table, variant: gl
         gl.warp_specialize(
             [
                 (_consume, (shared, maps, staging, workspace, 0, variant)),
-                (produce_operands, (left, rights, shared, variant)),
+                (produce_operands, (left, rights, strips, shared, variant)),
                 (produce_scales, (shared, variant)),
             ],
             [1, 1],
@@ -39,7 +39,7 @@ def streamk_hopper(left, rights, maps, out, fused, workspace, table, variant: gl
             [
                 (_consume, (shared, maps, staging, workspace, 0, variant)),
                 (_consume, (shared, maps, staging, workspace, 1, variant)),
-                (produce_operands, (left, rights, shared, variant)),
+                (produce_operands, (left, rights, strips, shared, variant)),
                 (produce_scales, (shared, variant)),
             ],
             [4, 1, 1],
@@ -51,7 +51,7 @@ def streamk_hopper(left, rights, maps, out, fused, workspace, table, variant: gl
                 (_consume, (shared, maps, staging, workspace, 0, variant)),
                 (_consume, (shared, maps, staging, workspace, 1, variant)),
                 (_consume, (shared, maps, staging, workspace, 2, variant)),
-                (produce_operands, (left, rights, shared, variant)),
+                (produce_operands, (left, rights, strips, shared, variant)),
                 (produce_scales, (shared, variant)),
             ],
             [4, 4, 1, 1],

@@ -16,7 +16,7 @@ _BLOCK = gl.constexpr(PROMOTION_INTERVAL)
 
 
 @gluon.jit
-def produce_operands(left, rights, shared, variant: gl.constexpr):
+def produce_operands(left, rights, strips, shared, variant: gl.constexpr):
     pipeline, out, _, table = shared
     shape: gl.constexpr = variant.shape
     unit = read_unit(table, gl.program_id(0))
@@ -33,12 +33,12 @@ def produce_operands(left, rights, shared, variant: gl.constexpr):
                 for lane in gl.static_range(shape.consumers):
                     block = left_block(pipeline.left, cursor, lane, half, variant)
                     line = half * out.columns + x + lane * shape.rows
-                    _fetch(left, line, k, full, block, variant.left)
+                    _fetch(left, strips, line, unit.row_end, k, full, block, variant.left)
             for half in gl.static_range(variant.right.halves):
                 for i in gl.static_range(len(rights)):
                     block = right_block(pipeline.rights[i], cursor, half, variant)
                     line = half * out.columns + y + variant.piece_start(i)
-                    _fetch(rights[i], line, k, full, block, variant.right)
+                    _fetch(rights[i], strips, line, unit.row_end, k, full, block, variant.right)
             cursor = advance(cursor, variant)
         unit = following
         following = read_unit(table, unit.next_row)
@@ -85,11 +85,21 @@ def _start():
 
 
 @gluon.jit
-def _fetch(descriptor, line, k, full, block, side: gl.constexpr):
-    if side.k_major:
+def _fetch(descriptor, strips, line, row_end, k, full, block, side: gl.constexpr):
+    """TMA is slower to fill a row past the edge with zeros than to load one.
+
+    So a block of A that crosses the edge comes in strips, and those wholly past it load the first
+    rows instead. Their results are never stored.
+    """
+    whole: gl.constexpr = side.strip_rows == 0 or side.strip_rows == block.shape[0]
+    if not side.k_major:
+        tma_load(descriptor, [k, line], full, block)
+    elif whole or line + block.shape[0] - side.strip_rows < row_end:
         tma_load(descriptor, [line, k], full, block)
     else:
-        tma_load(descriptor, [k, line], full, block)
+        for start in gl.static_range(0, gl.constexpr(block.shape[0]), side.strip_rows):
+            first = gl.where(line + start < row_end, line + start, 0)
+            tma_load(strips[0], [first, k], full, block.slice(start, side.strip_rows))
 
 
 @gluon.jit

@@ -33,6 +33,7 @@ class Side:
     halves: int
     scaling: Scaling
     one_scale: bool  # whether the lines of each block share their block scale
+    strip_rows: int  # of the strips in which a block that crosses A's edge is loaded, or 0
 
     @property
     def interleaved(self) -> bool:
@@ -64,6 +65,7 @@ class Variant:
                 side.halves,
                 Scaling.of(side.scale),
                 side.one_scale,
+                fitting.strip_rows(side, axis),
             )
             for side, axis in zip(fitting.sides(problem, shape), axes, strict=True)
         )
@@ -171,6 +173,11 @@ class Variant:
             tuple(
                 _descriptor(right.element.dtype, w, shape.depth, right.k_major)
                 for w in shape.widths
+            ),
+            tuple(
+                _descriptor(each.element.dtype, each.strip_rows, shape.depth, True)
+                for each in (left, right)
+                if each.strip_rows
             ),
             tuple(_descriptor(self._out, shape.rows, w, not self.left_inner) for w in kinds),
             strided_types(self._out.triton, aligned=False),
