@@ -18,6 +18,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")  # compiles faster
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

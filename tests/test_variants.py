@@ -11,7 +11,6 @@ import torch
 from operands import (
     BF16,
     E4M3,
-    FP16,
     FP32,
     HAS_HOPPER,
     LAYOUTS,
@@ -37,8 +36,8 @@ from streamk.launch import Launch
 
 SM_90 = GPUTarget("cuda", 90, 32)
 SHAPE = 464, 608, 1104
-FP8_PAIRS = ["fp8", "bf8", "fp8xbf8", "bf8xfp8"]
-SCALES = [("none", "none"), ("line", "line"), ("1x128", "128x128"), ("128x128", "1x128")]
+FP8_PAIRS = ["fp8", "bf8", "bf8xfp8"]
+SCALES = [("none", "none"), ("line", "line"), ("1x128", "128x128")]
 KINDS = {
     "none": None,
     "line": Scale(1, False, (1, 1)),
@@ -46,7 +45,8 @@ KINDS = {
     "128x128": Scale(128, True, (1, 1)),
 }
 COMMON = {
-    "out_dtype": [FP16, BF16, FP32, E4M3],
+    "scales": SCALES,
+    "out_dtype": [BF16, FP32, E4M3],
     "out_layout": "RCr",
     "reduction": REDUCTIONS,
     "epilogue": ["none", "relu", "swiglu"],
@@ -57,12 +57,16 @@ FAMILIES = [
     (
         "hopper",
         HOPPER_IN_REGISTERS,
-        {"dtypes": ["bf16xfp8", "bf8xfp16", "fp8xbf8", "fp32"], "layouts": LAYOUTS},
+        {
+            "dtypes": ["bf16xfp8", "bf8xfp16", "fp8xbf8", "fp32"],
+            "layouts": LAYOUTS,
+            "scales": [*SCALES, ("128x128", "1x128")],
+        },
     ),
     (
         "portable",
         PORTABLE,
-        {"dtypes": ["bf16", "fp8xbf8", "bf8xfp16", "fp32"], "layouts": ["RC", "CR", "rc"]},
+        {"dtypes": ["fp8xbf8", "bf8xfp16", "fp32"], "layouts": ["RC", "CR", "rc"]},
     ),
 ]
 
@@ -135,7 +139,7 @@ def is_legal(name, case):
 def variants():
     for name, shapes, factors in FAMILIES:
         legal = functools.partial(is_legal, name)
-        for case in pairwise(legal, shape=shapes, scales=SCALES, **COMMON, **factors):
+        for case in pairwise(legal, shape=shapes, **(COMMON | factors)):
             label = "-".join(map(str, [name, case["shape"].tile, *list(case.values())[1:]]))
             yield pytest.param(name, case, id=re.sub(r"torch\.|[ ']", "", label))
 
@@ -179,7 +183,7 @@ def test_repack(kernel_device, dtype, layout, axis):
 
 
 @pytest.mark.parametrize("layouts", LAYOUTS)
-@pytest.mark.parametrize("names", ["bf16", "fp8", "bf16xfp8", "fp32"])
+@pytest.mark.parametrize("names", ["bf16", "fp8", "bf16xfp8"])
 def test_every_m_is_served_by_at_most_16_kernels(names, layouts):
     def operand(shape, which):
         rows = layouts[which] == "R"

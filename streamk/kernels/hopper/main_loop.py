@@ -172,8 +172,9 @@ def _pairs(lefts, pipeline, cursor, variant: gl.constexpr):
                 right = right_block(pipeline.rights[i], cursor, right_half, variant)
                 if variant.right.k_major:
                     right = right.permute((1, 0))
-                if variant.shape.in_registers:
+                if variant.is_mixed:
                     left = widen(left, variant.left.element, right.dtype)
+                if variant.shape.in_registers:
                     left = gl.convert_layout(left, _left_layout(like[i].type.layout), True)
                 pairs += ((left, right),)
     return pairs
