@@ -4,5 +4,16 @@ from .policies import POLICIES
 from .schedules import Policy, Schedule, schedule
 from .space import IterationSpace
 from .table import Row, Table, encode
+from .traces import Trace
 
-__all__ = ["POLICIES", "IterationSpace", "Policy", "Row", "Schedule", "Table", "encode", "schedule"]
+__all__ = [
+    "POLICIES",
+    "IterationSpace",
+    "Policy",
+    "Row",
+    "Schedule",
+    "Table",
+    "Trace",
+    "encode",
+    "schedule",
+]

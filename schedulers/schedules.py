@@ -9,16 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from . import policies
 from .coverage import FIELDS, checked_columns
-from .space import (
-    MAX_DIMENSION,
-    MAX_UNITS,
-    MAX_WORKERS,
-    Ints,
-    IterationSpace,
-    Tile,
-    checked_tile,
-    whole_number,
-)
+from .space import MAX_UNITS, MAX_WORKERS, Ints, IterationSpace, Tile, checked_space, whole_number
 from .summation import ranks_and_parents
 
 Policy = str | Callable[[IterationSpace, int], ArrayLike]
@@ -127,8 +118,7 @@ def schedule(
     that returns rows of (worker, tile_m, tile_n, k_begin, k_end). `splits` is the number of parts
     for `split_k`, or for the partial wave of `hybrid_one_tile`; a part is at least one step.
     """
-    m, n, k = (whole_number(*pair, 0, MAX_DIMENSION) for pair in (("m", m), ("n", n), ("k", k)))
-    space = IterationSpace(m, n, k, checked_tile(tile))
+    space = checked_space(m, n, k, tile)
     workers = whole_number("workers", workers, 1, MAX_WORKERS)
     splits = check_policy(policy, splits, tuple(policies.POLICIES))
     if space.tiles > MAX_UNITS:

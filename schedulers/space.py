@@ -94,3 +94,8 @@ class IterationSpace:
         across += number * band
         along = np.where(number & 1, length - 1 - along, along)
         return (along, across) if self.short_axis else (across, along)
+
+
+def checked_space(m: object, n: object, k: object, tile: object) -> IterationSpace:
+    m, n, k = (whole_number(*pair, 0, MAX_DIMENSION) for pair in (("m", m), ("n", n), ("k", k)))
+    return IterationSpace(m, n, k, checked_tile(tile))
