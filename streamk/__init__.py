@@ -7,10 +7,23 @@ if TYPE_CHECKING:
     from . import schedulers, testing
     from .activations import Activation
     from .calls import matmul, plan
+    from .emulation.call import emulate
+    from .emulation.models import Accumulator, TensorCore
     from .plans import Plan
     from .quantization import quantize
 
-__all__ = ["Activation", "Plan", "matmul", "plan", "quantize", "schedulers", "testing"]
+__all__ = [
+    "Accumulator",
+    "Activation",
+    "Plan",
+    "TensorCore",
+    "emulate",
+    "matmul",
+    "plan",
+    "quantize",
+    "schedulers",
+    "testing",
+]
 
 # Names load on first use, so that scheduling does not import torch.
 _HOMES = {
@@ -19,6 +32,9 @@ _HOMES = {
     "Plan": "plans",
     "Activation": "activations",
     "quantize": "quantization",
+    "emulate": "emulation.call",
+    "TensorCore": "emulation.models",
+    "Accumulator": "emulation.models",
 }
 
 

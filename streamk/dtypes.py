@@ -20,6 +20,11 @@ class Dtype(NamedTuple):
     def is_fp8(self) -> bool:
         return self.itemsize == 1
 
+    @property
+    def lowest_exponent(self) -> int:
+        """Of a normal number."""
+        return 1 - self.bias
+
 
 FP32 = Dtype("fp32", "float32", "fp32", 4, 23, 127, (2 - 2**-23) * 2.0**127)
 FP16 = Dtype("fp16", "float16", "fp16", 2, 10, 15, 65504.0)

@@ -1,4 +1,7 @@
-"""Scales and the epilogue in PyTorch, for the reference executor and the checks."""
+"""Scales and the epilogue in PyTorch, for the reference executor and the checks.
+
+Given FP32 sums, they round where the kernels do. Given FP64 ones, they are the exact result.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,10 +13,11 @@ from .activations import Activation
 from .dtypes import PROMOTION_INTERVAL
 from .inputs import Inputs
 from .problem import Problem, Scale
+from .rounding import fma
 
 _ACTIVATIONS: dict[str | None, Callable[..., torch.Tensor]] = {
     None: lambda x: x,
-    "relu": functional.relu,
+    "relu": lambda x: functional.relu(x) + 0,  # a GPU's maximum is never -0
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "silu": functional.silu,
@@ -21,34 +25,38 @@ _ACTIVATIONS: dict[str | None, Callable[..., torch.Tensor]] = {
 }
 
 
-def scaled_a(problem: Problem, inputs: Inputs, rows: slice, depth: slice) -> torch.Tensor:
-    """Part of A times its scales, in FP64: out of reach of autocast and of torch's TF32 setting."""
-    return _scaled(inputs.a, inputs.scale_a, problem.scale_a, rows, depth)
+def scaled_a(problem: Problem, inputs: Inputs, rows: slice) -> torch.Tensor:
+    """Rows of A times any block scales, in FP64: out of reach of autocast and of TF32."""
+    return _scaled(inputs.a[rows], block_scales_a(problem, inputs, rows))
 
 
-def scaled_b(problem: Problem, inputs: Inputs, depth: slice, columns: slice) -> torch.Tensor:
-    scales = inputs.scale_b
-    transposed = scales.T if scales is not None and scales.ndim == 2 else scales
-    return _scaled(inputs.b.T, transposed, problem.scale_b, columns, depth).T
+def scaled_b(problem: Problem, inputs: Inputs, columns: slice) -> torch.Tensor:
+    return _scaled(inputs.b.T[columns], block_scales_b(problem, inputs, columns)).T
 
 
-def _scaled(
-    operand: torch.Tensor,
-    scales: torch.Tensor | None,
-    kind: Scale | None,
-    lines: slice,
-    depth: slice,
-) -> torch.Tensor:
-    values = operand[lines, depth].double()
-    if scales is None or kind is None:
-        return values
-    if not kind.lines:
-        return values * scales.reshape(())
+def _scaled(lines: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
+    if scales is None:
+        return lines.double()
+    return lines.double() * scales.repeat_interleave(PROMOTION_INTERVAL, 1)[:, : lines.shape[1]]
+
+
+def block_scales_a(problem: Problem, inputs: Inputs, rows: slice) -> torch.Tensor | None:
+    """As (rows, blocks of K), if A has them."""
+    return _block_scales(inputs.scale_a, problem.scale_a, rows, 0)
+
+
+def block_scales_b(problem: Problem, inputs: Inputs, columns: slice) -> torch.Tensor | None:
+    """As (columns, blocks of K), if B has them."""
+    return _block_scales(inputs.scale_b, problem.scale_b, columns, 1)
+
+
+def _block_scales(
+    scales: torch.Tensor | None, kind: Scale | None, lines: slice, axis: int
+) -> torch.Tensor | None:
+    if scales is None or kind is None or not kind.blocked:
+        return None
     line = torch.arange(lines.start, lines.stop, device=scales.device) // kind.lines
-    if not kind.blocked:
-        return values * scales[line]
-    block = torch.arange(depth.start, depth.stop, device=scales.device) // PROMOTION_INTERVAL
-    return values * scales[line[:, None], block]
+    return scales.movedim(axis, 0)[line]
 
 
 def halves(problem: Problem, columns: slice) -> list[slice]:
@@ -57,9 +65,22 @@ def halves(problem: Problem, columns: slice) -> list[slice]:
     return [slice(start + columns.start, start + columns.stop) for start in starts]
 
 
-def with_bias(inputs: Inputs, total: torch.Tensor, columns: slice) -> torch.Tensor:
-    total = total * inputs.factor
-    return total if inputs.bias is None else total + inputs.bias[..., columns].to(total.dtype)
+def affine(
+    problem: Problem, inputs: Inputs, total: torch.Tensor, rows: slice, columns: slice
+) -> torch.Tensor:
+    """A sum times alpha and the scales that do not change along K, plus the bias."""
+    factor = total.new_tensor(inputs.factor)
+    per_line: list[torch.Tensor | None] = []
+    for scales, kind in (inputs.scale_a, problem.scale_a), (inputs.scale_b, problem.scale_b):
+        if scales is not None and kind and not kind.lines:
+            factor = factor * scales.reshape(())
+        per_line.append(scales if kind and kind.lines and not kind.blocked else None)
+    by_row, by_column = per_line
+    if by_row is not None:
+        factor = factor * by_row[rows].to(total.dtype)
+    if by_column is not None:
+        total, factor = total * factor, by_column[:, columns]
+    return total * factor if inputs.bias is None else fma(total, factor, inputs.bias[..., columns])
 
 
 def activate(problem: Problem, values: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -76,14 +97,14 @@ def activate(problem: Problem, values: Sequence[torch.Tensor]) -> torch.Tensor:
 def with_residual(inputs: Inputs, value: torch.Tensor, rows: slice, columns: slice) -> torch.Tensor:
     if inputs.residual is None:
         return value
-    return value + inputs.beta * inputs.residual[rows, columns].to(value.dtype)
+    return fma(inputs.residual[rows, columns].to(value.dtype), value.new_tensor(inputs.beta), value)
 
 
 def with_scale_out(inputs: Inputs, value: torch.Tensor) -> torch.Tensor:
     scale = inputs.scale_out
     if scale is None:
         return value
-    return value * (scale if isinstance(scale, float) else scale.reshape(()))
+    return value * (value.new_tensor(scale) if isinstance(scale, float) else scale.reshape(()))
 
 
 def saturated(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -17,11 +17,19 @@ from .schedulers import POLICIES, IterationSpace, policies
 WORKSPACE_LIMIT = 63_000_000  # for partials, which leaves 1 MB of 64 for counters
 
 
-def make_plan(problem: Problem, gpu: Gpu | None, options: Options) -> Plan:
-    """The plan for `gpu`, or for the CPU if that is None. The CPU follows an H100's schedule."""
-    executor = _executor(problem, gpu, options.executor)
+def make_plan(problem: Problem, gpu: Gpu | None, options: Options, emulated: bool = False) -> Plan:
+    """The plan for `gpu`, or for the CPU if that is None. The CPU follows an H100's schedule.
+
+    A plan that is only `emulated` needs no kernel, so like the CPU's it may have any tile.
+    """
+    wanted = None if emulated and options.executor == "reference" else options.executor
+    executor = _executor(problem, gpu, wanted)
+    needs_kernel = executor != "reference" and not emulated
+    activation = problem.activation
+    if needs_kernel and isinstance(activation, Activation) and not activation.triton_fn:
+        raise ValueError("on a GPU, an Activation needs its triton_fn")
     gpu = gpu or H100
-    shapes = _kernel_shapes(problem, gpu, executor, options)
+    shapes = _kernel_shapes(problem, gpu, executor, options, any_tile=not needs_kernel)
     workers = options.workers or gpu.sms
     sizes = problem.m, problem.n, problem.k
     schedule, policy, splits = options.schedule, options.policy, None
@@ -59,9 +67,6 @@ def _executor(problem: Problem, gpu: Gpu | None, wanted: str | None) -> str:
         if wanted:
             raise ValueError(f"executor 'hopper' does not take {lacking}; choose portable")
         executor = "portable"
-    activation = problem.activation
-    if executor != "reference" and isinstance(activation, Activation) and not activation.triton_fn:
-        raise ValueError("on a GPU, an Activation needs its triton_fn")
     return executor
 
 
@@ -74,7 +79,7 @@ def _beyond_wgmma(problem: Problem) -> str | None:
 
 
 def _kernel_shapes(
-    problem: Problem, gpu: Gpu, executor: str, options: Options
+    problem: Problem, gpu: Gpu, executor: str, options: Options, any_tile: bool
 ) -> Sequence[KernelShape]:
     shapes: Sequence[KernelShape]
     if executor == "portable" or _beyond_wgmma(problem):
@@ -84,7 +89,7 @@ def _kernel_shapes(
     if options.tile is None:
         return shapes
     pinned = [shape for shape in shapes if shape.tile == options.tile]
-    if not pinned and executor != "reference":
+    if not pinned and not any_tile:
         tiles = ", ".join(map(str, sorted({shape.tile for shape in shapes})))
         raise ValueError(
             f"the {executor} kernel has no tile {options.tile} for this call; it has {tiles}"

@@ -1,41 +1,56 @@
-"""The executor for CPU tensors: the schedule run unit by unit in PyTorch."""
+"""The executor for CPU tensors: each unit's sum, the reduction and the epilogue, in PyTorch.
 
-from collections.abc import Iterable
+Given another way to multiply, it is the emulator. So all that follows the sums is rounded as the
+kernels round it.
+"""
 
+from collections.abc import Callable, Iterable
+
+import numpy as np
 import torch
 
 from . import formulas
+from .blocks import Block, blocks
 from .inputs import Inputs
 from .plans import Plan
 from .problem import Problem
 
+# The FP32 sums of a block's units, as (units, *piece). The block's columns are those of B.
+Multiply = Callable[[Problem, Inputs, Block], torch.Tensor]
 
-def run(plan: Plan, inputs: Inputs, out: torch.Tensor) -> None:
-    """Partials are summed in the fixup order, which is also one that atomics could take."""
-    problem, (tile_m, tile_n, tile_k) = plan.problem, plan.tile
-    fields = ["tile_m", "tile_n", "k_begin", "row_end", "depth_end", "parent"]
-    # What a unit gathers comes before it in the table, highest rank first.
-    published: dict[int, list[torch.Tensor]] = {}
-    finished = []
-    for index, unit in enumerate(plan.schedule.units[fields].tolist()):
-        row, column, step, row_end, depth_end, parent = unit
-        rows, depth = slice(row * tile_m, row_end), slice(step * tile_k, depth_end)
-        columns = slice(column * tile_n, min((column + 1) * tile_n, problem.n))
-        left = formulas.scaled_a(problem, inputs, rows, depth)
-        halves = formulas.halves(problem, columns)
-        products = [left @ formulas.scaled_b(problem, inputs, depth, half) for half in halves]
-        total = torch.stack(products).float()
-        for partial in reversed(published.pop(index, [])):
-            total += partial
-        if parent >= 0:
-            published.setdefault(parent, []).append(total)
-        else:
-            finished.append(
-                (rows, columns, _finish(problem, inputs, total, rows, columns, out.dtype))
-            )
+_MOST_SUMS = {"cpu": 2**20, "cuda": 2**23}
+
+
+def multiply_in_fp64(problem: Problem, inputs: Inputs, block: Block) -> torch.Tensor:
+    lefts = formulas.scaled_a(problem, inputs, block.rows).split(block.piece[0])
+    rights = formulas.scaled_b(problem, inputs, block.columns).split(block.piece[1], 1)
+    sums = inputs.a.new_zeros((len(block.units), *block.piece), dtype=torch.float32)
+    units = zip(block.down, block.across, block.depth_begin, block.depth_end, strict=True)
+    for unit, (down, across, begin, end) in enumerate(units):
+        product = lefts[down][:, begin:end] @ rights[across][begin:end]
+        sums[unit, : product.shape[0], : product.shape[1]] = product
+    return sums
+
+
+def run(
+    plan: Plan,
+    inputs: Inputs,
+    out: torch.Tensor,
+    multiply: Multiply = multiply_in_fp64,
+    partial_dtype: torch.dtype = torch.float32,
+) -> None:
+    problem, finished = plan.problem, []
+    for block in blocks(plan.schedule, _MOST_SUMS[out.device.type]):
+        halves = (block._replace(columns=half) for half in formulas.halves(problem, block.columns))
+        totals = [
+            _reduce(plan, block, multiply(problem, inputs, half).to(partial_dtype)).float()
+            for half in halves
+        ]
+        at = block.rows, block.columns
+        finished.append((at, _finish(problem, inputs, totals, *at, out.dtype)))
     # Last, so that an activation that raises leaves `out` as it was.
-    for rows, columns, values in finished:
-        out[rows, columns] = values
+    for at, values in finished:
+        out[at] = values
 
 
 def run_empty(plan: Plan, inputs: Inputs, out: torch.Tensor) -> None:
@@ -43,6 +58,26 @@ def run_empty(plan: Plan, inputs: Inputs, out: torch.Tensor) -> None:
     problem = plan.problem
     zeros = out.new_zeros((problem.halves, *out.shape), dtype=torch.float32)
     out.copy_(_finish(problem, inputs, zeros, slice(0, problem.m), slice(0, problem.n), out.dtype))
+
+
+def _reduce(plan: Plan, block: Block, sums: torch.Tensor) -> torch.Tensor:
+    """The block's totals. Atomics have no order, so theirs is one they may take: by worker."""
+    units = plan.schedule.units[block.units]
+    rank = units["rank"].astype(np.int64)
+    by_rank = np.lexsort((rank, block.across, block.down))
+    if plan.reduction == "atomic":
+        parent = np.roll(by_rank, 1)[np.argsort(by_rank)]
+    else:
+        parent = np.searchsorted(block.units, units["parent"])
+    # A unit is complete before its parent adds it, and the parent adds in rank order.
+    partials = np.flatnonzero(rank)
+    turn = rank[partials] - rank[parent[partials]] * len(rank)
+    order = np.argsort(turn)
+    for adding in np.split(partials[order], np.flatnonzero(np.diff(turn[order])) + 1):
+        sums[torch.from_numpy(parent[adding])] += sums[torch.from_numpy(adding)]
+    finishers = torch.from_numpy(by_rank[rank[by_rank] == 0].reshape(block.grid))
+    whole = sums[finishers].transpose(1, 2).flatten(2).flatten(0, 1)
+    return whole[: block.shape[0], : block.shape[1]]
 
 
 def _finish(
@@ -54,6 +89,6 @@ def _finish(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     pairs = zip(totals, formulas.halves(problem, columns), strict=True)
-    value = formulas.activate(problem, [formulas.with_bias(inputs, *pair) for pair in pairs])
-    value = formulas.with_scale_out(inputs, formulas.with_residual(inputs, value, rows, columns))
-    return formulas.saturated(value, dtype).to(dtype)
+    arguments = [formulas.affine(problem, inputs, total, rows, half) for total, half in pairs]
+    value = formulas.with_residual(inputs, formulas.activate(problem, arguments), rows, columns)
+    return formulas.saturated(formulas.with_scale_out(inputs, value), dtype).to(dtype)

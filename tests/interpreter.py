@@ -1,7 +1,7 @@
 """Runs the plain-Triton kernels on CPU tensors, in Triton's interpreter.
 
 The stock interpreter gets BF16 and FP8 arithmetic wrong without saying so, which is why the library
-does not offer it. Here those conversions go through torch.
+does not offer it. Here those conversions go through torch, and a multiply-add is fused.
 """
 
 import contextlib
@@ -51,8 +51,23 @@ def dot(builder, a, b, total, *precision):
     return handle_of(product + total.data, total.dtype.scalar)
 
 
-def inline_asm(builder, *arguments):
-    """The kernels' only PTX orders one launch after another."""
+def fma(builder, x, y, z, toward_zero=False):
+    """Rounded once. Nudging an inexact FP64 sum off any tie makes its second rounding harmless."""
+    product, addend = x.data.astype(np.float64) * y.data, z.data.astype(np.float64)
+    total = product + addend
+    lost = np.where(abs(product) > abs(addend), product - total + addend, addend - total + product)
+    even = total.view(np.int64) % 2 == 0
+    total = np.where((abs(lost) > 0) & even, np.nextafter(total, lost * np.inf), total)
+    result = total.astype(np.float32)
+    if toward_zero:
+        result = np.where(abs(result) > abs(total), np.nextafter(result, np.float32(0)), result)
+    return interpreter.TensorHandle(result, tl.float32)
+
+
+def inline_asm(builder, ptx, constraints, values, *others):
+    """Any other PTX of the kernels' only orders one launch after another."""
+    if ptx.startswith("fma.rz.f32"):
+        return mock.Mock(get_result=lambda _: fma(builder, *values, toward_zero=True))
     return mock.Mock(get_result=lambda _: interpreter.TensorHandle(np.zeros(1, np.int32), tl.int32))
 
 
@@ -85,6 +100,7 @@ def interpreting():
             ("cast_impl", convert),
             ("create_fp_to_fp", convert),
             ("create_dot", dot),
+            ("create_fma", fma),
             ("create_inline_asm", inline_asm),
         ):
             scope.set_attr(builder, name, repair)

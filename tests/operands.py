@@ -59,6 +59,23 @@ def assert_exact(c, a, b, note=None):
     )
 
 
+def assert_same_bits(c, wanted, note=None):
+    """Any NaN stands for any other."""
+    assert c.dtype == wanted.dtype
+    c, wanted = c.cpu().float(), wanted.cpu().float()
+    torch.testing.assert_close(
+        c, wanted, rtol=0, atol=0, equal_nan=True, msg=lambda m: f"{note}: {m}"
+    )
+    assert (c.signbit() == wanted.signbit())[c == 0].all(), f"{note}: a zero has the wrong sign"
+
+
+def widespread(shape, dtype, generator=None):
+    """Finite values over many binades, with zeros and the subnormals of FP16 and FP8 among them."""
+    scale = 2.0 ** torch.randint(-18, 4, shape, generator=generator)
+    values = torch.randint(-(2**24), 2**24, shape, generator=generator) * 2.0**-24 * scale
+    return (values * (torch.randint(8, shape, generator=generator) > 0)).to(dtype)
+
+
 GRANULARITIES = ["none", "tensor", "line", "1x128", "128x128"]
 
 

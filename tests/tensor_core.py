@@ -1,4 +1,4 @@
-"""Tensor-core arithmetic in NumPy, after the models of Khattak and Mikaitis, to test tolerances."""
+"""Tensor-core arithmetic written plainly in NumPy, for the emulator to be held against."""
 
 import numpy as np
 import torch

@@ -22,7 +22,13 @@ from triton.runtime import driver
 
 from ..problem import ALIGNMENT
 
-_ALSO_COMPILED = ("dtypes.py", "fitting.py", "kernel_shapes.py", "schedulers/table.py")
+_ALSO_COMPILED = (
+    "dtypes.py",
+    "emulation/arithmetic.py",
+    "fitting.py",
+    "kernel_shapes.py",
+    "schedulers/table.py",
+)
 
 
 class Source(NamedTuple):

@@ -26,15 +26,15 @@ def expected(
 
     The third tensor marks sums so near the edge of the activation's domain that anything is right.
     """
-    depth = slice(0, problem.k)
-    left = formulas.scaled_a(problem, inputs, rows, depth)
+    left = formulas.scaled_a(problem, inputs, rows)
     arguments, errors = [], []
     for half in formulas.halves(problem, columns):
-        right = formulas.scaled_b(problem, inputs, depth, half)
+        right = formulas.scaled_b(problem, inputs, half)
         total = left @ right
         error = rtol * total.abs() + atol_per_magnitude * (left.abs() @ right.abs())
-        arguments.append(formulas.with_bias(inputs, total, half))
-        errors.append(error * abs(inputs.factor) + _FP32_ROUNDOFF * arguments[-1].abs())
+        arguments.append(formulas.affine(problem, inputs, total, rows, half))
+        error = formulas.affine(problem, inputs._replace(bias=None), error, rows, half).abs()
+        errors.append(error + _FP32_ROUNDOFF * arguments[-1].abs())
 
     exact, allowed = formulas.activate(problem, arguments), errors[0]
     undecided = torch.zeros_like(exact, dtype=torch.bool)
