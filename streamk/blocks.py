@@ -10,6 +10,8 @@ from .schedulers.space import Ints, ceil_div
 
 _LARGEST_PIECE = 2**16
 _OPERANDS_PER_SUM = 8
+# Of both operands. With fewer, reading them again for each block would cost more than the products.
+_FEWEST_LINES = 32
 
 
 class Block(NamedTuple):
@@ -46,7 +48,7 @@ def blocks(schedule: Schedule, most_sums: int) -> Iterator[Block]:
         fits = (
             area <= _LARGEST_PIECE
             and len(units) * area <= most_sums
-            and sum(shape) * space.k <= _OPERANDS_PER_SUM * most_sums
+            and sum(shape) <= max(_OPERANDS_PER_SUM * most_sums // space.k, _FEWEST_LINES)
         )
         if fits or shape == [1, 1]:
             down, across = (tiles[i, units] - spans[i].start // space.tile[i] for i in (0, 1))

@@ -25,16 +25,11 @@ _ACTIVATIONS: dict[str | None, Callable[..., torch.Tensor]] = {
 }
 
 
-def scaled_a(problem: Problem, inputs: Inputs, rows: slice) -> torch.Tensor:
-    """Rows of A times any block scales, in FP64: out of reach of autocast and of TF32."""
-    return _scaled(inputs.a[rows], block_scales_a(problem, inputs, rows))
+def scaled(lines: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
+    """Rows of A or columns of B, as (lines, K), times any block scales.
 
-
-def scaled_b(problem: Problem, inputs: Inputs, columns: slice) -> torch.Tensor:
-    return _scaled(inputs.b.T[columns], block_scales_b(problem, inputs, columns)).T
-
-
-def _scaled(lines: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
+    The result is FP64, which is out of reach of autocast and of TF32.
+    """
     if scales is None:
         return lines.double()
     return lines.double() * scales.repeat_interleave(PROMOTION_INTERVAL, 1)[:, : lines.shape[1]]

@@ -22,8 +22,10 @@ _MOST_SUMS = {"cpu": 2**20, "cuda": 2**23}
 
 
 def multiply_in_fp64(problem: Problem, inputs: Inputs, block: Block) -> torch.Tensor:
-    lefts = formulas.scaled_a(problem, inputs, block.rows).split(block.piece[0])
-    rights = formulas.scaled_b(problem, inputs, block.columns).split(block.piece[1], 1)
+    rows, columns = block.rows, block.columns
+    left = formulas.scaled(inputs.a[rows], formulas.block_scales_a(problem, inputs, rows))
+    right = formulas.scaled(inputs.b.T[columns], formulas.block_scales_b(problem, inputs, columns))
+    lefts, rights = left.split(block.piece[0]), right.T.split(block.piece[1], 1)
     sums = inputs.a.new_zeros((len(block.units), *block.piece), dtype=torch.float32)
     units = zip(block.down, block.across, block.depth_begin, block.depth_end, strict=True)
     for unit, (down, across, begin, end) in enumerate(units):

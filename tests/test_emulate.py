@@ -2,11 +2,13 @@
 
 import io
 import itertools
+import json
 import math
 from fractions import Fraction
 
 import numpy as np
 import pytest
+import recordings
 import tensor_core
 import torch
 from operands import (
@@ -46,6 +48,16 @@ def test_a_whole_tile_follows_the_tensor_core(dtypes, gpu):
         c = emulate(a, b, gpu, fast_accum=fast_accum, **WHOLE)
         assert_same_bits(c, tensor_core.product(a, b, gpu, fast_accum))
         assert not torch.equal(c, streamk.matmul(a, b, **WHOLE))
+
+
+@pytest.mark.skipif(not recordings.PATH.exists(), reason="run tests/recordings.py on an H100")
+def test_results_recorded_on_an_h100_are_reproduced():
+    for case in json.loads(recordings.PATH.read_text()):
+        space = schedulers.IterationSpace(*recordings.SHAPE, tuple(case["tile"]))
+        schedule = schedulers.Schedule(space, case["workers"], case["policy"], case["units"])
+        options = {"schedule": schedule, "fast_accum": case["fast_accum"]}
+        c = recordings.product(emulate, case["dtypes"], "cpu", **options)
+        assert recordings.digest(c) == case["sha256"], (case["dtypes"], options)
 
 
 @pytest.mark.parametrize(
@@ -259,6 +271,24 @@ def test_out_and_empty_sums():
     assert emulate(a[:0], b).shape == (0, 7)
     with pytest.raises(ValueError, match="overlaps a"):
         emulate(a, b, out=a[:, :7])
+
+
+def test_an_interrupted_run_stops_and_leaves_torch_as_it_was(monkeypatch):
+    instructions, threads = [], torch.get_num_threads()
+
+    def interrupt(self, task, products):
+        instructions.append(products)
+        if len(instructions) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(call.Progress, "advance", interrupt)
+    a, b = pair(512, 512, 1600)
+    torch.set_num_threads(2)
+    with pytest.raises(KeyboardInterrupt):
+        emulate(a, b, tile=(128, 256, 64), policy="data_parallel")
+    assert torch.get_num_threads() == 2
+    torch.set_num_threads(threads)
+    assert len(instructions) < 400  # of 800
 
 
 def test_only_a_long_run_shows_progress(monkeypatch):

@@ -4,50 +4,117 @@ import math
 import re
 
 import pytest
-import tensor_core
 import torch
-from operands import BF16, E4M3, E5M2, FP16, FP32, exact
+from distributions import KINDS, operands
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from operands import BF16, E4M3, E5M2, FP16, FP32, POLICIES, REDUCTIONS, exact
 
 import streamk
-from streamk.testing import assert_close, tolerance
+from streamk import emulate
+from streamk.testing import assert_close, magnitudes, tolerance
 
-KINDS = ["normal", "positive", "cancelling"]
+PLAIN_KINDS = ["normal", "positive", "cancelling"]
 DTYPES = [FP16, BF16, E4M3, E5M2]
 
 
-def operands(kind, m, n, k, dtype):
-    draw = torch.randn if kind in ("normal", "outlier") else torch.rand
-    a, b = draw(m, k), draw(k, n)
-    if kind == "cancelling":
-        a[:, k // 2 :] *= -1
-    elif kind == "outlier":
-        a[:, 0] *= 80
-    elif kind == "heavy-tailed":
-        a, b = torch.randn(m, k).exp(), torch.randn(k, n).exp()
-    return a.to(dtype), b.to(dtype)
+def is_within(c, a, b, **options):
+    """Whether `tolerance`, given only |A| @ |B| unless told more, accepts every element."""
+    options.setdefault("magnitude", a.double().abs() @ b.double().abs())
+    rtol, atol = tolerance(a.shape[1], a.dtype, c.dtype, **options)
+    wanted = exact(a, b, torch.float64)
+    return bool(((c - wanted).abs() <= rtol * wanted.abs() + atol).all())
 
 
-@pytest.mark.parametrize("gpu", ["hopper", "ada"])
-@pytest.mark.parametrize("kind", [*KINDS, "outlier", "heavy-tailed"])
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_tensor_core_results_are_accepted(dtype, kind, gpu):
-    for k in (5, 128, 1000, 8192):
-        a, b = operands(kind, 16, 16, k, dtype)
-        for fast_accum in {False, dtype.itemsize == 1}:
-            c = tensor_core.product(a, b, gpu, fast_accum)
-            for out_dtype in (FP32, FP16, BF16):
-                assert_close(c.to(out_dtype), a, b, policy="data_parallel", fast_accum=fast_accum)
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=16)
+@given(
+    dtype=st.sampled_from([*DTYPES, E4M3, FP32]),
+    model=st.sampled_from(["hopper", "ada", "ampere"]),
+    k=st.sampled_from([1, 5, 31, 128, 200, 1000, 4096]),
+    policy=st.sampled_from(POLICIES[1:]),
+    workers=st.sampled_from([1, 3, 7, 40]),
+    reduction=st.sampled_from(REDUCTIONS),
+    fast_accum=st.booleans(),
+    partial_dtype=st.sampled_from([FP32, FP32, BF16]),
+    out_dtype=st.sampled_from([FP32, FP32, BF16]),
+)
+def test_no_right_result_is_refused(kind, dtype, model, k, policy, workers, out_dtype, **options):
+    torch.manual_seed(k + workers)
+    a, b = operands(kind, 24, 24, k, dtype)
+    schedule = streamk.schedulers.schedule(24, 24, k, (16, 16, 128), workers, policy)
+    c = emulate(a, b, model, schedule=schedule, out_dtype=out_dtype, **options)
+    if dtype != FP32:  # on the CPU, assert_close expects true FP32
+        assert_close(c, a, b, schedule=schedule, **options)
+    del options["reduction"]
+    options.update(workers_per_tile=schedule.units["rank"].max() + 1, tf32=dtype == FP32)
+    assert is_within(c, a, b, magnitude=magnitudes(a, b), **options)
+    assert is_within(c, a, b, magnitude=magnitudes(a, b).total, **options)
+    assert is_within(c, a, b, magnitude=magnitudes(a, b).total, worst_case=True, **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_promoted_fp8_is_accepted_at_great_depth(kind):
+    a, b = operands(kind, 6, 6, 2**17, E4M3)
+    for model in "hopper", "ada":
+        assert_close(emulate(a, b, model, out_dtype=FP32), a, b)
+
+
+def test_only_the_worst_case_holds_when_every_product_is_dropped():
+    a, b = torch.full((1, 128), 1.875), torch.ones(128, 1)
+    a[0, 0], b[0, 0] = 128, 128
+    a, b = a.to(E4M3), b.to(E4M3)
+    c = emulate(a, b, out_dtype=FP32)
+    assert c == 2**14
+    assert not is_within(c, a, b, magnitude=magnitudes(a, b))
+    assert_close(c, a, b, worst_case=True)
 
 
 def test_fast_accumulation_does_not_pass_for_promoted():
     a, b = operands("positive", 16, 16, 8192, E4M3)
     with pytest.raises(AssertionError):
-        assert_close(tensor_core.product(a, b, "hopper", fast_accum=True), a, b)
+        assert_close(emulate(a, b, policy="data_parallel", fast_accum=True), a, b)
+
+
+@pytest.mark.parametrize("kind", PLAIN_KINDS)
+def test_another_library_s_kernel_is_checked_by_its_own_partials(kind):
+    a, b = operands(kind, 32, 32, 4096, FP16)
+    c = emulate(a, b, splits=4, reduction="atomic", partial_dtype=FP16)
+    theirs = {"workers_per_tile": 4, "partial_dtype": FP16}
+    assert_close(c, a, b, **theirs)
+    if kind != "normal":  # where the partials are small, and so is their rounding
+        with pytest.raises(AssertionError):
+            assert_close(c, a, b, workers_per_tile=4)
+    with pytest.raises(AssertionError, match=r"elements are wrong\.\nThe worst is .*\d\.$"):
+        assert_close(c - exact(a[:, :64], b[:64], FP16), a, b, **theirs)
+
+
+@pytest.mark.parametrize("kind", PLAIN_KINDS[:2])
+@pytest.mark.parametrize("k", [128, 1024, 4096])
+def test_promoted_fp8_is_held_ten_times_tighter_than_by_its_roundoff(kind, k):
+    a, b = operands(kind, 256, 256, k, E4M3)
+    wanted = exact(a, b)
+    rtol, atol = tolerance(k, E4M3, FP32, magnitude=magnitudes(a, b))
+    theirs = (wanted.abs() + wanted.max()) / 16
+    assert (theirs / (rtol * wanted.abs() + atol)).median() > 10
+
+
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype", "k", "fast_accum"),
+    [(BF16, BF16, 2**16, False), (E4M3, FP32, 2**15, False), (E4M3, FP32, 2**12, True)],
+)
+def test_where_a_lost_step_hides(dtype, out_dtype, k, fast_accum):
+    a, b = operands("positive", 16, 16, k, dtype)
+    options = {"policy": "data_parallel", "fast_accum": fast_accum}
+    c = emulate(a[:, 64:], b[64:], out_dtype=out_dtype, **options)
+    assert_close(c, a, b, **options)
+    with pytest.raises(AssertionError):
+        assert_close(c * 0.7, a, b, **options)
 
 
 @pytest.mark.parametrize("sign", [-1, 1], ids=["lost", "doubled"])
 @pytest.mark.parametrize("out_dtype", [FP16, FP32])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", PLAIN_KINDS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_64_elements_of_k_are_missed_in_one_tile(dtype, kind, out_dtype, sign):
     options = {"tile": (16, 32, 64), "workers": 7, "policy": "stream_k"}

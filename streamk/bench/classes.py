@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..dtypes import BF16, FP8, FP32, Dtype
+from ..dtypes import BF8, BF16, FP8, FP32, Dtype
 from .layers import LAYERS
 
 Shape = tuple[int, int, int]
@@ -29,9 +29,16 @@ class Quantizing(NamedTuple):
     block: tuple[int, int] | None
 
 
+class Emulating(NamedTuple):
+    """`emulate` against FP32 `torch.mm`, in wall time."""
+
+    dtype: Dtype
+    truncating: bool = False  # an accumulator of that dtype, in place of the Hopper model
+
+
 class ShapeClass(NamedTuple):
     draw: Draw
-    setup: Setup | Quantizing = Setup()
+    setup: Setup | Quantizing | Emulating = Setup()
     share: float = 1  # of the shapes asked for
 
     def shapes(self, name: str, seed: int, count: int) -> list[Shape]:
@@ -77,6 +84,7 @@ _LARGE = _cube(3072, 8192, 128)
 _SCALED = _layer(4, 1024, 4)
 _FP8 = Setup(FP8, FP8)
 _BLOCKS = {"block": (1, 128), "tile": (128, 128), "row": (1, -1), "tensor": None}
+_EMULATED = {"fp8": Emulating(FP8), "bf16": Emulating(BF16), "e5m2": Emulating(BF8, True)}
 
 CLASSES = {
     "large": ShapeClass(_LARGE),
@@ -110,5 +118,9 @@ CLASSES = {
     **{
         f"quantize-{name}": ShapeClass(_matrix, Quantizing(block), 1 / 6)
         for name, block in _BLOCKS.items()
+    },
+    **{
+        f"emulate-{name}": ShapeClass(lambda _: (4096, 4096, 4096), setup)
+        for name, setup in _EMULATED.items()
     },
 }

@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..emulation.call import emulate
+from ..emulation.models import Accumulator
 from ..quantization import quantize
 from . import timing
-from .classes import Quantizing, Setup, Shape
+from .classes import Emulating, Quantizing, Setup, Shape
 from .products import Product
 
 # An H100's measured ceilings: a launch in us, then operations by operand size, and bytes, a us.
 _LAUNCH, _OPERATIONS, _BYTES = 2.0, {4: 410e6, 2: 800e6, 1: 1550e6}, 3.0e6
+_FP32_OPERATIONS = 67e6
 
 
 class Result(NamedTuple):
@@ -33,7 +36,9 @@ class Result(NamedTuple):
         return self.peer_us / self.ours_us
 
 
-def run_case(shape: Shape, setup: Setup | Quantizing, device: torch.device) -> Result:
+def run_case(shape: Shape, setup: Setup | Quantizing | Emulating, device: torch.device) -> Result:
+    if isinstance(setup, Emulating):
+        return _time_emulate(shape, setup, device)
     if isinstance(setup, Quantizing):
         return _time_quantize(shape, setup, device)
     with allowing_tf32():
@@ -54,9 +59,9 @@ def time_product(product: Product) -> Result:
 
 
 @contextlib.contextmanager
-def allowing_tf32() -> Iterator[None]:
+def allowing_tf32(allowed: bool = True) -> Iterator[None]:
     settings = torch.backends.cuda.matmul
-    before, settings.fp32_precision = settings.fp32_precision, "tf32"
+    before, settings.fp32_precision = settings.fp32_precision, "tf32" if allowed else "ieee"
     try:
         yield
     finally:
@@ -84,3 +89,27 @@ def _time_quantize(shape: Shape, setup: Quantizing, device: torch.device) -> Res
     copy = timing.Contender("a copy", torch.clone, raw(), raw)
     limit = _LAUNCH + 3 * m * k / _BYTES
     return Result(*shape, "bf16", "R", None, None, limit, copy.name, *timing.compare([ours, copy]))
+
+
+def _time_emulate(shape: Shape, setup: Emulating, device: torch.device) -> Result:
+    (m, n, k), dtype = shape, getattr(torch, setup.dtype.torch)
+    model = Accumulator(dtype, "toward_zero") if setup.truncating else "hopper"
+
+    def wide() -> timing.Operands:
+        return torch.randn(m, k, device=device), torch.randn(n, k, device=device).T
+
+    def narrow() -> timing.Operands:
+        return tuple(each.to(dtype) for each in wide())
+
+    def call(a: Any, b: Any) -> Any:
+        return emulate(a, b, model, policy="data_parallel", progress=False)
+
+    a, b = first = narrow()
+    on_cpu = call(a[-16:].cpu(), b[:, -16:].cpu())
+    torch.testing.assert_close(call(a, b)[-16:, -16:].cpu(), on_cpu, rtol=0, atol=0)
+    ours = timing.Contender("streamk", call, first, narrow)
+    peer = timing.Contender("FP32 torch.mm", torch.mm, wide(), wide)
+    with allowing_tf32(False):
+        times = timing.compare([ours, peer], eager=True)
+    limit = _LAUNCH + 2 * m * n * k / _FP32_OPERATIONS
+    return Result(*shape, setup.dtype.name, "RC", None, None, limit, peer.name, *times)

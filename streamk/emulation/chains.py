@@ -1,6 +1,8 @@
 """The emulator's sums on the CPU. Many chains advance together, an instruction at a time."""
 
+import threading
 from collections.abc import Callable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -30,10 +32,27 @@ def multiply(
     at_once = min(_PRODUCTS_AT_ONCE // arithmetic.products, _SUMS_AT_ONCE)
     chains = max(at_once // (block.piece[0] * block.piece[1]), 1)
     sums = torch.empty(len(block.units), *block.piece, dtype=torch.float32, device="cpu")
-    by_length = torch.from_numpy(np.argsort(block.depth_end - block.depth_begin))
-    for units in by_length.split(chains):
-        batch = _Batch(arithmetic, sides, block, units.numpy(), advance)
-        sums[units] = batch.sums(chains // len(units))
+    batches = torch.from_numpy(np.argsort(block.depth_end - block.depth_begin)).split(chains)
+    stopped = threading.Event()
+
+    def report(products: float) -> None:
+        if stopped.is_set():
+            raise CancelledError
+        advance(products)
+
+    def run(units: torch.Tensor) -> torch.Tensor:
+        return _Batch(arithmetic, sides, block, units.numpy(), report).sums(chains // len(units))
+
+    # torch's own threads would meet after each small operation, and crawl on a busy machine.
+    threads = torch.get_num_threads()
+    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        for units, result in zip(batches, pool.map(run, batches), strict=True):
+            sums[units] = result
+    finally:
+        stopped.set()
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
     return sums
 
 

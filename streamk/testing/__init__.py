@@ -2,5 +2,6 @@
 
 from .bounds import tolerance
 from .compare import assert_close
+from .sizes import magnitudes
 
-__all__ = ["assert_close", "tolerance"]
+__all__ = ["assert_close", "magnitudes", "tolerance"]

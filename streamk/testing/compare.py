@@ -11,11 +11,12 @@ import torch
 from ..calls import plan_with_inputs
 from ..plans import Plan
 from ..schedulers import Schedule
-from .bounds import tolerance
+from ..schedulers.space import MAX_DIMENSION, whole_number
+from .bounds import Bound, bound_of_sum
 from .propagation import expected
 
 # The FP64 reference is made in blocks of about this many elements.
-_BLOCK_ELEMENTS = 2**24
+_BLOCK_ELEMENTS = 2**22
 _UNITS_SHOWN = 12
 
 
@@ -29,11 +30,23 @@ class _Miss(NamedTuple):
 
 
 @torch.no_grad()
-def assert_close(c: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **options: Any) -> None:
+def assert_close(
+    c: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    workers_per_tile: int | None = None,
+    partial_dtype: torch.dtype = torch.float32,
+    worst_case: bool = False,
+    **options: Any,
+) -> None:
     """Raise AssertionError unless `c` is a right result of `matmul(a, b, **options)`.
 
-    Each element gets its own tolerance, from its own |A| @ |B| and its tile's partials. The message
+    Each element gets its own tolerance, from its own products and its tile's partials. The message
     names the worst tile and the workers that shared it.
+
+    For another library's kernel, give the most `workers_per_tile` that it uses, in place of our
+    schedule, and the `partial_dtype` that it joins them in. `worst_case` is as for `tolerance`.
     """
     if not isinstance(c, torch.Tensor):
         raise TypeError(f"c must be a torch.Tensor, not {type(c).__name__}")
@@ -44,14 +57,16 @@ def assert_close(c: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **options: A
         raise AssertionError(f"c has shape {tuple(c.shape)}, not {chosen.problem.out.shape}")
     if inputs.residual is not None and c.numel() and inputs.residual.data_ptr() == c.data_ptr():
         raise ValueError("the residual has been overwritten by c; pass a copy made before the call")
-    bounds = _bounds(chosen).to(a.device)
+    # Measuring the chains takes a pass for each, so it is done only where it tightens the bound.
+    measured = (chosen.problem.is_fp8 and chosen.promotes) or partial_dtype != torch.float32
+    bounds = _bounds(chosen, workers_per_tile, partial_dtype, worst_case, measured).to(a.device)
     tile_m, tile_n, _ = chosen.tile
     misses, wrong, wrong_tiles = [], 0, set()
     for rows, columns in _blocks(chosen):
         tile_rows = torch.arange(rows.start, rows.stop, device=a.device) // tile_m
         tile_columns = torch.arange(columns.start, columns.stop, device=a.device) // tile_n
-        of_sum = bounds[:, tile_rows[:, None], tile_columns]
-        exact, allowed, undecided = expected(chosen.problem, inputs, rows, columns, *of_sum)
+        bound = Bound(*bounds[:, tile_rows[:, None], tile_columns])
+        exact, allowed, undecided = expected(chosen.problem, inputs, rows, columns, bound, measured)
         got = c[rows, columns].to(a.device, torch.float64)
         excess = _excess(got, exact, allowed, torch.finfo(c.dtype).max).masked_fill(undecided, 0)
         bad_rows, bad_columns = (excess > 1).nonzero().T
@@ -62,41 +77,62 @@ def assert_close(c: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **options: A
             i, j = divmod(int(excess.argmax()), excess.shape[1])
             worst, *values = (float(each[i, j]) for each in (excess, got, exact, allowed))
             misses.append(_Miss(worst, rows.start + i, columns.start + j, *values))
-    if misses:
-        raise AssertionError(
-            f"{wrong:,} of {c.numel():,} elements are wrong, in {len(wrong_tiles):,} of "
-            f"{chosen.schedule.space.tiles:,} tiles.\n{_describe(max(misses), chosen)}"
-        )
+    if not misses:
+        return
+    miss, schedule = max(misses), chosen.schedule
+    counted = f"{wrong:,} of {c.numel():,} elements are wrong"
+    described = (
+        f"The worst is c[{miss.row}, {miss.column}] = {miss.got:.8g}, which should be "
+        f"{miss.exact:.8g} within {miss.allowed:.3g}."
+    )
+    if workers_per_tile is not None:
+        raise AssertionError(f"{counted}.\n{described}")
+    tile = miss.row // tile_m, miss.column // tile_n
+    raise AssertionError(
+        f"{counted}, in {len(wrong_tiles):,} of {schedule.space.tiles:,} tiles.\n{described}\n"
+        f"It lies in tile {tile} of {schedule!r}, {chosen.reduction} reduction.\n"
+        f"That tile's workers: {_workers(schedule, tile)}."
+    )
 
 
-def _bounds(chosen: Plan) -> torch.Tensor:
-    """For each tile's FP32 sum: rtol, and atol for each unit of magnitude."""
-    problem = chosen.problem
+def _bounds(
+    chosen: Plan,
+    workers_per_tile: int | None,
+    partial_dtype: torch.dtype,
+    worst_case: bool,
+    measured: bool,
+) -> torch.Tensor:
+    """The fields of each tile's `Bound`."""
+    problem, space, units = chosen.problem, chosen.schedule.space, chosen.schedule.units
     wider = max(problem.a.dtype, problem.b.dtype, key=lambda dtype: dtype.itemsize)
-    space, units = chosen.schedule.space, chosen.schedule.units
     at = units["tile_m"], units["tile_n"]
     partials, longest = np.zeros((2, space.tiles_m, space.tiles_n), np.int64)
-    np.add.at(partials, at, 1)
-    np.maximum.at(longest, at, units["depth_end"] - units["k_begin"] * space.tile[2])
-    bounds = np.empty((2, *partials.shape))
+    if workers_per_tile is None:
+        np.add.at(partials, at, 1)
+        np.maximum.at(longest, at, units["depth_end"] - units["k_begin"] * space.tile[2])
+    else:
+        partials += whole_number("workers_per_tile", workers_per_tile, 1, MAX_DIMENSION)
+        longest += space.k
+    bounds = np.empty((len(Bound._fields), *partials.shape))
     for count, length in set(zip(partials.ravel().tolist(), longest.ravel().tolist(), strict=True)):
-        pair = tolerance(
+        bound = bound_of_sum(
             space.k,
             getattr(torch, wider.torch),
-            torch.float32,
-            magnitude=1.0,
-            workers_per_tile=count or 1,
-            fast_accum=not chosen.promotes,
-            longest_unit=length,
-            tf32=chosen.uses_tf32,
+            count or 1,
+            partial_dtype,
+            not chosen.promotes,
+            length,
+            chosen.uses_tf32,
+            worst_case,
+            measured,
         )
-        bounds[:, (partials == count) & (longest == length)] = np.array(pair)[:, None]
+        bounds[:, (partials == count) & (longest == length)] = np.array(bound)[:, None]
     return torch.from_numpy(bounds)
 
 
 def _blocks(chosen: Plan) -> Iterator[tuple[slice, ...]]:
     problem = chosen.problem
-    side = max(1, min(math.isqrt(_BLOCK_ELEMENTS), 4 * _BLOCK_ELEMENTS // max(problem.k, 1)))
+    side = max(1, min(math.isqrt(_BLOCK_ELEMENTS), 8 * _BLOCK_ELEMENTS // max(problem.k, 1)))
     spans = (
         [slice(start, min(start + side, size)) for start in range(0, size, side)]
         for size in (problem.m, problem.n)
@@ -112,17 +148,6 @@ def _excess(
     overflowed = got.isinf() & (got.sign() * exact + allowed > largest) & exact.isfinite()
     due = (got == exact) | (got.isnan() & exact.isnan()) | overflowed
     return ratio.masked_fill(due, 0)
-
-
-def _describe(miss: _Miss, chosen: Plan) -> str:
-    schedule = chosen.schedule
-    tile = miss.row // schedule.tile[0], miss.column // schedule.tile[1]
-    return (
-        f"The worst is c[{miss.row}, {miss.column}] = {miss.got:.8g}, which should be "
-        f"{miss.exact:.8g} within {miss.allowed:.3g}.\n"
-        f"It lies in tile {tile} of {schedule!r}, {chosen.reduction} reduction.\n"
-        f"That tile's workers: {_workers(schedule, tile)}."
-    )
 
 
 def _workers(schedule: Schedule, tile: tuple[int, int]) -> str:

@@ -7,7 +7,8 @@ import torch
 from .. import formulas
 from ..inputs import Inputs
 from ..problem import Problem
-from .bounds import rounding_error
+from .bounds import Bound, rounding_error
+from .sizes import aligned_size, measure
 
 # What an activation's fast exponential, division or erf may lose, of its argument or its result.
 _ACTIVATION_ERROR = 2.0**-20
@@ -15,23 +16,22 @@ _FP32_ROUNDOFF, _ = rounding_error(torch.float32)
 
 
 def expected(
-    problem: Problem,
-    inputs: Inputs,
-    rows: slice,
-    columns: slice,
-    rtol: torch.Tensor,
-    atol_per_magnitude: torch.Tensor,
+    problem: Problem, inputs: Inputs, rows: slice, columns: slice, bound: Bound, measured: bool
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Part of the output in FP64, and how far each right element may lie from it.
 
     The third tensor marks sums so near the edge of the activation's domain that anything is right.
     """
-    left = formulas.scaled_a(problem, inputs, rows)
+    left, left_size = _with_size(inputs.a[rows], formulas.block_scales_a(problem, inputs, rows))
     arguments, errors = [], []
     for half in formulas.halves(problem, columns):
-        right = formulas.scaled_b(problem, inputs, half)
+        right, right_size = (
+            each.T
+            for each in _with_size(inputs.b.T[half], formulas.block_scales_b(problem, inputs, half))
+        )
         total = left @ right
-        error = rtol * total.abs() + atol_per_magnitude * (left.abs() @ right.abs())
+        size = measure(left, right, left_size, right_size) if measured else left_size @ right_size
+        error = bound.exact * total.abs() + bound.atol(size)
         arguments.append(formulas.affine(problem, inputs, total, rows, half))
         error = formulas.affine(problem, inputs._replace(bias=None), error, rows, half).abs()
         errors.append(error + _FP32_ROUNDOFF * arguments[-1].abs())
@@ -56,3 +56,7 @@ def expected(
     relative, underflow = rounding_error(dtype)
     allowed += (relative + 2 * _FP32_ROUNDOFF) * (exact.abs() + allowed) + underflow
     return exact, allowed, undecided
+
+
+def _with_size(lines: torch.Tensor, scales: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+    return formulas.scaled(lines, scales), formulas.scaled(aligned_size(lines), scales).abs_()
