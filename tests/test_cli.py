@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from streamk.bench import duel, products, timing
 from streamk.bench.classes import CLASSES
+from streamk.bench.results import read_results
 from streamk.cli import app
 
 
@@ -44,6 +45,8 @@ def test_a_wrong_result_fails_the_run(monkeypatch):
         (["run", "-m", 0], "-m"),
         (["bench", "huge"], "unknown class 'huge'"),
         (["bench", "host", "-o", "missing/results.json"], "not a writable folder"),
+        (["bench", "--shapes", "missing.csv"], "missing.csv"),
+        (["bench", "--shapes", "a.csv", "-o", "a.csv"], "it is also the input"),
         *[(["bench"], "without an NVIDIA GPU")] * (not HAS_GPU),
     ],
 )
@@ -63,6 +66,30 @@ def test_bench_writes_its_results(tmp_path):
     (host,) = saved["classes"]["host"]["shapes"]
     assert (host["m"], host["n"], host["k"], host["layout"]) == (16, 256, 512, "RC")
     assert saved["classes"]["host"]["speedup"] == pytest.approx(host["peer_us"] / host["ours_us"])
+
+
+def test_bench_times_the_users_shapes(tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setattr(timing, "_EAGER_MICROSECONDS", 1)
+    shapes, output = tmp_path / "shapes.csv", tmp_path / "results.json"
+    shapes.write_text("m,n,k,dtype,layout\n16,32,64,,\n5,48,256,fp8,RR\n")
+    result = streamk("bench", "--shapes", shapes, "-o", output)
+    assert result.exit_code == 0, result.output
+    assert "16x32x64" in result.output
+    assert "5x48x256" in result.output
+    classes = json.loads(output.read_text())["classes"]
+    assert list(classes) == ["shapes"]
+    rows = classes["shapes"]["shapes"]
+    described = [[row[name] for name in ("m", "n", "k", "dtype", "layout")] for row in rows]
+    assert described == [[16, 32, 64, "bf16", "RC"], [5, 48, 256, "fp8", "RR"]]
+    _, timings = read_results(output)
+    assert [each.speedup for each in timings["shapes"]] == [row["speedup"] for row in rows]
+
+    shapes.write_text("m,n,k\n16,32,64\n16,0,64\n")
+    output.unlink()
+    result = streamk("bench", "--shapes", shapes, "-o", output)
+    assert (result.exit_code, output.exists()) == (1, False)
+    assert "line 3: n must be" in result.output
 
 
 def test_classes_draw_their_shapes_from_the_seed():

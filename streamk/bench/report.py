@@ -7,8 +7,7 @@ import torch
 from rich.table import Table
 
 from .duel import Result
-
-FORMAT = 1
+from .results import FORMAT
 
 
 def to_json(results: dict[str, list[Result]], seed: int, device: torch.device) -> dict[str, Any]:
@@ -39,8 +38,24 @@ def to_table(results: dict[str, list[Result]]) -> Table:
     for name, members in results.items():
         worst = min(members, key=lambda result: result.speedup)
         figures = str(len(members)), f"{_mean(members):.2f}", f"{worst.speedup:.2f}"
-        table.add_row(name, worst.peer, *figures, "x".join(str(size) for size in worst[:3] if size))
+        peers = ", ".join(dict.fromkeys(each.peer for each in members))
+        table.add_row(name, peers, *figures, _sizes(worst))
     return table
+
+
+def to_rows(results: list[Result]) -> Table:
+    """A row for each shape."""
+    table = Table("MxNxK", "dtype", "layout", "policy", box=None)
+    for heading in ("our us", "peer us", "speed-up"):
+        table.add_column(heading, justify="right")
+    for each in results:
+        figures = f"{each.ours_us:,.1f}", f"{each.peer_us:,.1f}", f"{each.speedup:.2f}"
+        table.add_row(_sizes(each), each.dtype, each.layout, each.policy, *figures)
+    return table
+
+
+def _sizes(result: Result) -> str:
+    return "x".join(str(size) for size in result[:3] if size)
 
 
 def _mean(results: list[Result]) -> float:

@@ -1,0 +1,37 @@
+"""How a command ends: with a whole file, or with one message and no file."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import typer
+
+
+@contextlib.contextmanager
+def reporting_errors() -> Iterator[None]:
+    """Bad input, a wrong result and lack of memory end in one message, without a traceback."""
+    try:
+        yield
+    except (ValueError, AssertionError, OSError, RuntimeError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from error
+
+
+def check_writable(output: Path, inputs: list[Path]) -> None:
+    """Before the work, so that none is lost."""
+    if not os.access(output.parent, os.W_OK) or not output.parent.is_dir():
+        raise ValueError(f"cannot write {output}: {output.parent} is not a writable folder")
+    if output.resolve() in [path.resolve() for path in inputs]:
+        raise ValueError(f"cannot write {output}: it is also the input")
+
+
+@contextlib.contextmanager
+def drafting(output: Path) -> Iterator[Path]:
+    """A path to write, which becomes `output` only if all goes well."""
+    draft = output.with_name(f".{output.name}.part")
+    try:
+        yield draft
+        draft.replace(output)
+    finally:
+        draft.unlink(missing_ok=True)

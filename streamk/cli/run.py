@@ -1,0 +1,46 @@
+"""`streamk run`."""
+
+import math
+from typing import Annotated
+
+import typer
+
+from ..bench.classes import Setup
+from ..bench.shapes import dtype_named
+from ..schedulers import POLICIES
+from . import flags
+from .outcomes import reporting_errors
+
+# Shapes with a ragged last wave: a Llama-3-8B down projection, and one that a laptop runs at once.
+_DEFAULT_SHAPES = {"cuda": (1100, 4096, 14336), "cpu": (200, 512, 2048)}
+
+
+def run(
+    m: flags.Rows = None,
+    n: flags.Columns = None,
+    k: flags.Depth = None,
+    dtype: flags.DtypeName = None,
+    policy: Annotated[str, typer.Option(help=f"auto, {', '.join(POLICIES)}.")] = "auto",
+    reduction: Annotated[str, typer.Option(help="fixup or atomic.")] = "fixup",
+    workers: flags.Workers = None,
+) -> None:
+    """Plan one product, check it, and time it against torch."""
+    with reporting_errors():
+        element = dtype_named(dtype or "bf16")
+        from ..bench.duel import time_product
+        from ..bench.products import Product
+
+        device = flags.best_device()
+        rows, columns, depth = _DEFAULT_SHAPES[device.type]
+        shape = m or rows, n or columns, k or depth
+        options = {"policy": policy, "reduction": reduction, "workers": workers}
+        product = Product(shape, Setup(element, element), device, **options)
+        typer.echo(product.plan)
+        product.check()
+        typer.echo(f"{'check':<10} every element is within tolerance of the FP64 product")
+        result = time_product(product)
+    operations = 2 * math.prod(shape)
+    for label, name, us in (("time", "streamk", result.ours_us), ("", result.peer, result.peer_us)):
+        typer.echo(f"{label:<10} {name:<18}{us:>12,.1f} us{operations / us / 1e6:>9.3g} TFLOP/s")
+    note = "" if device.type == "cuda" else f" ({flags.WITHOUT_GPU})"
+    typer.echo(f"{'speed-up':<10} {result.speedup:.2f}x{note}")
