@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import schedulers, testing
+    from . import plots, schedulers, testing
     from .activations import Activation
     from .calls import matmul, plan
     from .emulation.call import emulate
@@ -20,6 +20,7 @@ __all__ = [
     "emulate",
     "matmul",
     "plan",
+    "plots",
     "quantize",
     "schedulers",
     "testing",
