@@ -10,8 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
 
-from streamk.bench.shapes import dtype_named
-from streamk.dtypes import PROMOTION_INTERVAL, Dtype
+from streamk.dtypes import PROMOTION_INTERVAL, Dtype, dtype_named
 from streamk.schedulers.space import ceil_div, whole_number
 
 from .canvas import GREY, add_legend, panels, series, set_title, short

@@ -3,8 +3,7 @@
 from typing import Any
 
 from streamk import dtypes, gpus
-from streamk.bench.shapes import dtype_named
-from streamk.dtypes import Dtype
+from streamk.dtypes import Dtype, dtype_named
 from streamk.options import Options
 from streamk.planner import make_plan
 from streamk.plans import Plan

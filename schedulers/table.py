@@ -41,10 +41,9 @@ def encode(schedule: Schedule, reduction: str) -> Table:
     """The table that runs `schedule` with a `"fixup"` or `"atomic"` reduction."""
     check_reduction(reduction)
     units, (tile_m, tile_n, tile_k) = schedule.units, schedule.tile
-    worker = units["worker"]
-    workers = int(worker.max(initial=-1)) + 1
-    later = np.diff(worker, prepend=-1) == 0
-    place = np.where(later, workers - 1 + np.cumsum(later), worker)
+    workers = int(units["worker"].max(initial=-1)) + 1
+    place = rows_of_units(schedule)
+    later = place >= workers
     stop = workers + int(later.sum())
     next_row = np.full_like(place, stop)
     next_row[:-1][later[1:]] = place[later]
@@ -69,6 +68,13 @@ def encode(schedule: Schedule, reduction: str) -> Table:
     rows = np.zeros((stop + 1, len(columns)), np.int32)
     rows[place] = np.array(columns, np.int32).T
     return Table(rows, workers, int(slot.max(initial=-1)) + 1)
+
+
+def rows_of_units(schedule: Schedule) -> Ints:
+    """Where each unit lies in the table: first each worker's first, and then the others."""
+    worker = schedule.units["worker"]
+    later = np.diff(worker, prepend=-1) == 0
+    return np.where(later, int(worker.max(initial=-1)) + np.cumsum(later), worker)
 
 
 def check_reduction(reduction: object) -> None:

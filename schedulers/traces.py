@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .coverage import FIELDS
+from .drafts import drafting
 from .schedules import Schedule
 from .space import checked_space
 
@@ -68,10 +69,8 @@ class Trace:
             "units": schedule.units[list(FIELDS)].tolist(),
             "times": self.times.tolist(),
         }
-        target = Path(path)
-        draft = target.with_name(f".{target.name}.part")
-        draft.write_text(json.dumps({"traceEvents": list(self._events()), "streamk": whole}))
-        draft.replace(target)
+        with drafting(Path(path)) as draft:
+            draft.write_text(json.dumps({"traceEvents": list(self._events()), "streamk": whole}))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Trace":

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .emulation.models import Accumulator, TensorCore
     from .plans import Plan
     from .quantization import quantize
+    from .tracing import trace
 
 __all__ = [
     "Accumulator",
@@ -24,6 +25,7 @@ __all__ = [
     "quantize",
     "schedulers",
     "testing",
+    "trace",
 ]
 
 # Names load on first use, so that scheduling does not import torch.
@@ -33,6 +35,7 @@ _HOMES = {
     "Plan": "plans",
     "Activation": "activations",
     "quantize": "quantization",
+    "trace": "tracing",
     "emulate": "emulation.call",
     "TensorCore": "emulation.models",
     "Accumulator": "emulation.models",

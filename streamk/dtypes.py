@@ -39,6 +39,16 @@ WIDE = (FP16, BF16, FP32)
 OCP = (FP8, BF8)
 FNUZ = (FP8_FNUZ, BF8_FNUZ)
 ALL = (*WIDE, *OCP, *FNUZ)
+_NAMED = {name: each for each in ALL for name in (each.name, each.torch, f"torch.{each.torch}")}
+_NAMED |= {"e4m3": FP8, "e5m2": BF8}
+
+
+def dtype_named(name: str) -> Dtype:
+    """A format by streamk's name for it, or by torch's."""
+    if str(name).lower() not in _NAMED:
+        names = ", ".join(each.name for each in ALL)
+        raise ValueError(f"unknown dtype {name!r}; choose one of {names}")
+    return _NAMED[str(name).lower()]
 
 
 def from_torch(name: str, dtype: object, allowed: tuple[Dtype, ...] = ALL) -> Dtype:

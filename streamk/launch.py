@@ -1,5 +1,7 @@
 """A plan made ready on a GPU, so that a call does little but launch it."""
 
+from dataclasses import replace
+
 import torch
 
 from . import resident
@@ -14,9 +16,12 @@ _KERNELS = {"hopper": hopper, "portable": portable}
 
 
 class Launch:
-    def __init__(self, plan: Plan, device: torch.device) -> None:
+    def __init__(
+        self, plan: Plan, device: torch.device, stamps: torch.Tensor | None = None
+    ) -> None:
+        """With `stamps`, the kernel is a tracing build that writes its times there."""
         kernel = _KERNELS[plan.executor]
-        variant = kernel.Variant.of(plan)
+        variant = replace(kernel.Variant.of(plan), traced=stamps is not None)
         loaded = build.load(variant, device)
         self._launch = loaded.launch
         self._arguments = kernel.Arguments(plan, variant, loaded)
@@ -29,7 +34,8 @@ class Launch:
         self._table = resident.upload(rows, device)
         self._partials = self._slots * variant.slot_size
         self._device, self._index = device, device.index
-        self._addresses: dict[resident.Queue, tuple[int, int]] = {}
+        self._stamps = () if stamps is None else (stamps,)
+        self._addresses: dict[resident.Queue, tuple[int, ...]] = {}
 
     def __call__(self, inputs: Inputs, out: torch.Tensor) -> None:
         if resident.current_device() != self._index:
@@ -54,9 +60,12 @@ class Launch:
         )
         return None
 
-    def _join(self, queue: resident.Queue) -> tuple[int, int]:
+    def _join(self, queue: resident.Queue) -> tuple[int, ...]:
         resident.hold(self._table, queue)
         slots = self._slots
         counters = resident.counters(self._device, queue, slots).data_ptr() if slots else 0
-        self._addresses[queue] = counters, self._table.data_ptr()
+        self._addresses[queue] = (
+            counters,
+            *(each.data_ptr() for each in (*self._stamps, self._table)),
+        )
         return self._addresses[queue]

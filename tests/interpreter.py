@@ -5,6 +5,7 @@ does not offer it. Here those conversions go through torch, and a multiply-add i
 """
 
 import contextlib
+import time
 from unittest import mock
 
 import numpy as np
@@ -68,6 +69,9 @@ def inline_asm(builder, ptx, constraints, values, *others):
     """Any other PTX of the kernels' only orders one launch after another."""
     if ptx.startswith("fma.rz.f32"):
         return mock.Mock(get_result=lambda _: fma(builder, *values, toward_zero=True))
+    if "%globaltimer" in ptx:
+        now = np.array([time.monotonic_ns()], np.int64)
+        return mock.Mock(get_result=lambda _: interpreter.TensorHandle(now, tl.int64))
     return mock.Mock(get_result=lambda _: interpreter.TensorHandle(np.zeros(1, np.int32), tl.int32))
 
 

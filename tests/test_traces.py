@@ -1,11 +1,18 @@
 """Traces: their file, and what the kernels record."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+from operands import HAS_GPU, REDUCTIONS, pair
+from test_schedulers import scattered
+from typer.testing import CliRunner
 
+import streamk
 from streamk import schedulers
+from streamk.cli import app
 from streamk.schedulers import Trace
 
 
@@ -54,3 +61,53 @@ def test_another_file_is_refused(trace, tmp_path, spoil, cause):
     path.write_text(spoil(path.read_text()))
     with pytest.raises(ValueError, match=cause):
         Trace.load(path)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("policy", ["stream_k", scattered])
+def test_the_kernels_record_each_unit_in_its_place(executor, policy, reduction):
+    a, b = pair(200, 200, 512, device=executor.device)
+    out = torch.zeros(200, 200, device=a.device)
+    options = {"policy": policy, "reduction": reduction, "workers": 3, "tile": (128, 128, 64)}
+    options.update(executor=executor.name, out=out, residual=out)
+    if executor.name == "reference":
+        with pytest.raises(ValueError, match="NVIDIA GPU"):
+            streamk.trace(a, b, **options)
+        return
+    trace = streamk.trace(a, b, **options)
+    units, times = trace.schedule.units, trace.times
+    assert np.array_equal(units, streamk.plan(a, b, **options).schedule.units)
+    assert not out.any()
+    # A stamp that was never written would lie at the clock's origin, and far from the others.
+    assert times["begin"].min() == 0 < trace.duration < 1e8
+    same_worker = np.diff(units["worker"]) == 0
+    assert (times["begin"][1:] >= times["end"][:-1])[same_worker].all()
+    # Some clocks tick only once a microsecond.
+    gatherers = units["parent"][units["parent"] >= 0]
+    assert (times["end"][gatherers] + 2 >= times["multiplied"][units["parent"] >= 0]).all()
+
+
+@pytest.mark.parametrize("name", ["hopper", "portable"])
+def test_only_a_tracing_build_reads_the_clock(name):
+    pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from streamk.kernels import build, hopper, portable
+
+    plan = streamk.plan(*pair(200, 200, 512), "h100", executor=name, tile=(128, 128, 64))
+    variant = {"hopper": hopper, "portable": portable}[name].Variant.of(plan)
+    for traced in False, True:
+        kernel = build.compile_variant(replace(variant, traced=traced), GPUTarget("cuda", 90, 32))
+        warp_groups = 2 if name == "hopper" else 1
+        assert kernel.asm["ptx"].count("%globaltimer") == traced * 4 * warp_groups
+
+
+def test_run_saves_a_trace_only_from_a_gpu(tmp_path):
+    path = tmp_path / "trace.json"
+    flags = ["-m", "200", "-n", "200", "-k", "512", "--tile", "128x128x64", "--trace", str(path)]
+    result = CliRunner().invoke(app, ["run", *flags])
+    if HAS_GPU:
+        assert Trace.load(path).schedule.tile == (128, 128, 64)
+    else:
+        assert (result.exit_code, path.exists()) == (1, False)
+        assert "NVIDIA GPU" in result.output

@@ -7,8 +7,10 @@ import torch
 from ..calls import matmul, plan
 from ..dtypes import BF16, PROMOTION_INTERVAL, Dtype
 from ..quantization import quantize
+from ..schedulers import Trace
 from ..schedulers.space import ceil_div
 from ..testing import assert_close
+from ..tracing import trace
 from .classes import Setup, Shape
 from .timing import Contender, Operands
 
@@ -35,6 +37,10 @@ class Product:
     def check(self) -> None:
         a, b, options = self.arguments(*self._first)
         assert_close(matmul(a, b, **options), a, b, **options)
+
+    def trace(self) -> Trace:
+        a, b, options = self.arguments(*self._first)
+        return trace(a, b, **options)
 
     def peer(self) -> Contender:
         """The stock call at equal accuracy, or the nearest one that takes these operands."""

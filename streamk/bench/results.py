@@ -7,9 +7,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..dtypes import Dtype
+from ..dtypes import Dtype, dtype_named
 from ..schedulers.space import MAX_DIMENSION, whole_number
-from .shapes import dtype_named
 
 FORMAT = 1
 

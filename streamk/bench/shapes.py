@@ -7,12 +7,10 @@ from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 
-from ..dtypes import ALL, BF8, FP8, Dtype
+from ..dtypes import dtype_named
 from ..schedulers.space import MAX_DIMENSION
 from .classes import Setup, Shape
 
-_DTYPES = {name: each for each in ALL for name in (each.name, each.torch, f"torch.{each.torch}")}
-_DTYPES |= {"e4m3": FP8, "e5m2": BF8}
 _LAYOUTS = ("RC", "RR", "CC", "CR")
 _SIZES = ("m", "n", "k")
 _COLUMNS = (*_SIZES, "dtype", "layout")
@@ -25,14 +23,6 @@ _NUMBER = re.compile(
     r"\+?(?P<whole>[1-9]\d*|[1-9]\d{0,2}(?P<mark>[,.'\u2019_\s])\d{3}(?:(?P=mark)\d{3})*)"
     r"(?:(?!(?P=mark))[.,](?P<fraction>\d*))?(?P<exponent>[eE]\+?\d{1,2})?"
 )
-
-
-def dtype_named(name: str) -> Dtype:
-    """A format by streamk's name for it, or by torch's."""
-    if str(name).lower() not in _DTYPES:
-        names = ", ".join(each.name for each in ALL)
-        raise ValueError(f"unknown dtype {name!r}; choose one of {names}")
-    return _DTYPES[str(name).lower()]
 
 
 def read_shapes(path: Path) -> list[tuple[Shape, Setup]]:

@@ -10,8 +10,9 @@ from rich.progress import track
 
 from ..bench.classes import CLASSES
 from ..bench.shapes import read_shapes
+from ..schedulers.drafts import drafting
 from . import flags
-from .outcomes import check_writable, drafting, reporting_errors
+from .outcomes import check_writable, reporting_errors
 
 _OWN_CLASS = "shapes"
 

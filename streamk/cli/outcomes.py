@@ -24,14 +24,3 @@ def check_writable(output: Path, inputs: list[Path]) -> None:
         raise ValueError(f"cannot write {output}: {output.parent} is not a writable folder")
     if output.resolve() in [path.resolve() for path in inputs]:
         raise ValueError(f"cannot write {output}: it is also the input")
-
-
-@contextlib.contextmanager
-def drafting(output: Path) -> Iterator[Path]:
-    """A path to write, which becomes `output` only if all goes well."""
-    draft = output.with_name(f".{output.name}.part")
-    try:
-        yield draft
-        draft.replace(output)
-    finally:
-        draft.unlink(missing_ok=True)

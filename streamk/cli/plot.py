@@ -1,6 +1,5 @@
 """`streamk plot`."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -8,9 +7,10 @@ import typer
 
 from ..gpus import NAMED
 from ..schedulers import POLICIES
+from ..schedulers.drafts import drafting
 from . import flags
 from .figures import FIGURES, draw
-from .outcomes import check_writable, drafting, reporting_errors
+from .outcomes import check_writable, reporting_errors
 
 _FORMATS = ("png", "svg", "pdf")
 
@@ -38,7 +38,7 @@ def plot(
     splits: Annotated[
         int | None, typer.Option(min=1, help="Parts of a tile, for split_k and hybrid_one_tile.")
     ] = None,
-    tile: Annotated[str | None, typer.Option(help="As 128x128x64. By default, planned.")] = None,
+    tile: flags.TileSides = None,
     workers: flags.Workers = None,
     gpu: Annotated[
         str | None, typer.Option(help=f"Plan for {', '.join(NAMED)}. By default h100.")
@@ -68,14 +68,8 @@ def plot(
         if kind not in _FORMATS:
             raise ValueError(f"cannot write {output}: its name must end in .png, .svg or .pdf")
         check_writable(output, files or [])
-        options: dict[str, object] = {
-            "m": m,
-            "n": n,
-            "k": k,
-            "dtype": dtype,
-            "tile": _sides(tile),
-            "gpu": gpu,
-        }
+        options: dict[str, object] = {"m": m, "n": n, "k": k, "dtype": dtype, "gpu": gpu}
+        options["tile"] = flags.sides(tile)
         options |= {"policy": policy, "splits": splits, "workers": workers, "classes": classes}
         options |= {"along": along, "metric": metric, "model": model, "fast_accum": fast_accum}
         given = {name: value for name, value in options.items() if value not in (None, False)}
@@ -83,11 +77,3 @@ def plot(
         with drafting(output) as draft:
             drawn.savefig(draft, format=kind)
     typer.echo(f"The figure is in {output}")
-
-
-def _sides(tile: str | None) -> tuple[int, ...] | None:
-    if tile is None:
-        return None
-    if not (match := re.fullmatch(r"(\d+)[x,](\d+)[x,](\d+)", tile.lower().replace(" ", ""))):
-        raise ValueError(f"--tile must be three sides, as in 128x128x64, not {tile!r}")
-    return tuple(map(int, match.groups()))

@@ -1,15 +1,16 @@
 """`streamk run`."""
 
 import math
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ..bench.classes import Setup
-from ..bench.shapes import dtype_named
+from ..dtypes import dtype_named
 from ..schedulers import POLICIES
 from . import flags
-from .outcomes import reporting_errors
+from .outcomes import check_writable, reporting_errors
 
 # Shapes with a ragged last wave: a Llama-3-8B down projection, and one that a laptop runs at once.
 _DEFAULT_SHAPES = {"cuda": (1100, 4096, 14336), "cpu": (200, 512, 2048)}
@@ -23,10 +24,17 @@ def run(
     policy: Annotated[str, typer.Option(help=f"auto, {', '.join(POLICIES)}.")] = "auto",
     reduction: Annotated[str, typer.Option(help="fixup or atomic.")] = "fixup",
     workers: flags.Workers = None,
+    tile: flags.TileSides = None,
+    trace: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, help="Where to save a measured timeline. Needs a GPU."),
+    ] = None,
 ) -> None:
     """Plan one product, check it, and time it against torch."""
     with reporting_errors():
         element = dtype_named(dtype or "bf16")
+        if trace:
+            check_writable(trace, [])
         from ..bench.duel import time_product
         from ..bench.products import Product
 
@@ -34,10 +42,13 @@ def run(
         rows, columns, depth = _DEFAULT_SHAPES[device.type]
         shape = m or rows, n or columns, k or depth
         options = {"policy": policy, "reduction": reduction, "workers": workers}
-        product = Product(shape, Setup(element, element), device, **options)
+        product = Product(shape, Setup(element, element), device, tile=flags.sides(tile), **options)
         typer.echo(product.plan)
         product.check()
         typer.echo(f"{'check':<10} every element is within tolerance of the FP64 product")
+        if trace:
+            product.trace().save(trace)
+            typer.echo(f"{'trace':<10} in {trace}, for `streamk plot measured` or Perfetto")
         result = time_product(product)
     operations = 2 * math.prod(shape)
     for label, name, us in (("time", "streamk", result.ours_us), ("", result.peer, result.peer_us)):

@@ -28,6 +28,7 @@ _ALSO_COMPILED = (
     "fitting.py",
     "kernel_shapes.py",
     "schedulers/table.py",
+    "schedulers/traces.py",
 )
 
 

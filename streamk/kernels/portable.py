@@ -12,7 +12,8 @@ from .build import Aligned, Loaded, Source
 from .epilogue import finish, line_addresses, read_column_terms, read_factors, read_row_terms
 from .formats import Element, round_to_tf32, widen
 from .fusion import Fusion
-from .reduction import WORKSPACE_TYPES, gather, open_slot, publish
+from .reduction import gather, open_slot, publish, workspace_types
+from .stamps import BEGIN, END, GATHERED, MULTIPLIED, stamp
 from .strided import locate, strided_arguments, strided_types
 from .units import read_unit
 
@@ -29,13 +30,17 @@ def streamk_portable(a, b, out, fused, workspace, table, variant: tl.constexpr):
         row = half * tile_m + tl.arange(0, tile_m)
         offsets += (row[:, None] * tile_n + tl.arange(0, tile_n)[None, :],)
     factors = read_factors(fused, fusion)
-    unit = read_unit(table, tl.program_id(0))
+    place = tl.program_id(0)
+    unit = read_unit(table, place)
     while unit.row_end > 0:
+        stamp(BEGIN, place, workspace, 0, variant)
         rows = unit.row_begin // tile_m * tile_m + tl.arange(0, tile_m)[:, None]
         columns = unit.column_begin // tile_n * tile_n + tl.arange(0, tile_n)[None, :]
         open_slot(unit, workspace, offsets, 0, variant)
         sums = _main_loop(a, b, out, fused, rows, columns, unit, variant)
+        stamp(MULTIPLIED, place, workspace, 0, variant)
         sums = gather(sums, unit, workspace, offsets, 0, variant)
+        stamp(GATHERED, place, workspace, 0, variant)
         if unit.slot >= 0:
             publish(sums, unit, workspace, offsets, 0, variant)
         else:
@@ -46,7 +51,9 @@ def streamk_portable(a, b, out, fused, workspace, table, variant: tl.constexpr):
             )
             at, inside = locate(out, rows, columns, unit.row_end, out.columns, variant.axes[2])
             tl.store(at, values, mask=inside)
-        unit = read_unit(table, unit.next_row)
+        stamp(END, place, workspace, 0, variant)
+        place = unit.next_row
+        unit = read_unit(table, place)
 
 
 @triton.jit
@@ -122,6 +129,7 @@ class Variant:
     atomic: bool
     promote: bool
     tf32: bool
+    traced: bool = False
 
     gather_batch = 1
 
@@ -165,7 +173,7 @@ class Variant:
         matrices = [strided_types(element.triton, axis is not None) for element, axis in pairs]
         return Source(
             streamk_portable,
-            (*matrices, self.fusion.types, WORKSPACE_TYPES, Aligned("*i32")),
+            (*matrices, self.fusion.types, workspace_types(self.traced), Aligned("*i32")),
             {"num_warps": self.shape.warps, "num_stages": self.shape.stages},
         )
 

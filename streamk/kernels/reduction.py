@@ -28,9 +28,11 @@ _COUNTER_STRIDE = tl.constexpr(COUNTER_STRIDE)
 class Workspace(NamedTuple):
     partials: Any
     counters: Any
+    stamps: Any  # an empty tuple, unless the build traces
 
 
-WORKSPACE_TYPES = Workspace(Aligned("*fp32"), Aligned("*i32"))
+def workspace_types(traced: bool) -> Workspace:
+    return Workspace(Aligned("*fp32"), Aligned("*i32"), "*i64" if traced else ())
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from ..dependent import let_next_kernel_start, wait_for_previous_kernel
 from ..epilogue import read_factors
 from ..reduction import gather, open_slot, publish
+from ..stamps import BEGIN, END, GATHERED, MULTIPLIED, stamp
 from ..units import read_unit
 from .fragments import flatten, slot_offsets, unflatten
 from .main_loop import multiply, zeros
@@ -63,17 +64,21 @@ def streamk_hopper(left, rights, strips, maps, out, fused, workspace, table, var
 def _consume(shared, maps, staging, workspace, lane: gl.constexpr, variant: gl.constexpr):
     pipeline, out, fused, table = shared
     offsets = slot_offsets([flatten(zero) for zero in zeros(variant)], lane, variant)
-    unit = read_unit(table, gl.program_id(0))
+    place = gl.program_id(0)
+    unit = read_unit(table, place)
     wait_for_previous_kernel()
     factors = read_factors(fused, variant.fusion)
     cursor = Cursor(gl.to_tensor(0), gl.to_tensor(0))
     while unit.row_end > 0:
+        stamp(BEGIN, place, workspace, lane, variant)
         open_slot(unit, workspace, offsets, lane, variant)
         terms = read_terms(unit, out, fused, lane, variant)
         pieces, cursor = multiply(unit, pipeline, cursor, lane, variant)
+        stamp(MULTIPLIED, place, workspace, lane, variant)
         following = read_unit(table, unit.next_row)
         flats = [flatten(piece) for piece in pieces]
         flats = gather(flats, unit, workspace, offsets, lane, variant)
+        stamp(GATHERED, place, workspace, lane, variant)
         if unit.slot >= 0:
             publish(flats, unit, workspace, offsets, lane, variant)
         else:
@@ -81,6 +86,7 @@ def _consume(shared, maps, staging, workspace, lane: gl.constexpr, variant: gl.c
             for i in gl.static_range(len(pieces)):
                 sums += (unflatten(flats[i], pieces[i]),)
             write_tile(sums, factors, terms, unit, shared, maps, staging, lane, variant)
-        unit = following
+        stamp(END, place, workspace, lane, variant)
+        place, unit = unit.next_row, following
     if variant.tma_store:
         tma.store_wait(0)

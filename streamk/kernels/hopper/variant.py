@@ -12,7 +12,7 @@ from ...plans import Plan
 from ..build import Aligned, Source
 from ..formats import Element
 from ..fusion import Fusion, Scaling
-from ..reduction import WORKSPACE_TYPES
+from ..reduction import workspace_types
 from ..strided import strided_types
 from .kernel import streamk_hopper
 
@@ -52,6 +52,7 @@ class Variant:
     tma_store: bool
     atomic: bool
     promote: bool
+    traced: bool = False
 
     @classmethod
     def of(cls, plan: Plan) -> "Variant":
@@ -182,7 +183,7 @@ class Variant:
             tuple(_descriptor(self._out, shape.rows, w, not self.left_inner) for w in kinds),
             strided_types(self._out.triton, aligned=False),
             self.fusion.types,
-            WORKSPACE_TYPES,
+            workspace_types(self.traced),
             Aligned("*i32"),
         )
         registers = _LAUNCH_REGISTERS[shape.consumers]

@@ -1,0 +1,38 @@
+"""`trace`: run a call in a tracing build of its kernel, and see when each unit ran."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from .calls import plan_with_inputs
+from .schedulers import Trace
+from .schedulers.table import rows_of_units
+from .schedulers.traces import MOMENTS
+
+
+@torch.no_grad()
+def trace(a: torch.Tensor, b: torch.Tensor, **options: Any) -> Trace:
+    """When each unit of `matmul(a, b, **options)` multiplied, gathered and finished.
+
+    The call runs twice on an NVIDIA GPU, and the second run is recorded, with the operands out of
+    L2. Its result is dropped, and `out` is not written.
+    """
+    plan, inputs = plan_with_inputs(a, b, **options)
+    if plan.executor == "reference" or plan.gpu.is_amd or a.is_meta or "gpu" in options:
+        raise ValueError("trace runs a kernel, so it needs operands on an NVIDIA GPU, and no gpu=")
+    if not plan.schedule.space.steps:
+        return Trace(plan.schedule, [], plan.gpu.name)
+    from .kernels.stamps import LANES  # Triton is needed only here.
+    from .launch import Launch
+
+    rows = rows_of_units(plan.schedule)
+    stamps = a.new_zeros((int(rows.max()) + 1, LANES, len(MOMENTS)), dtype=torch.int64)
+    launch, like = Launch(plan, a.device, stamps), plan.problem.out
+    out = a.new_empty_strided(like.shape, like.strides, dtype=getattr(torch, like.dtype.torch))
+    launch(inputs, out)
+    a.new_empty(2 * plan.gpu.l2_bytes, dtype=torch.uint8).amax()
+    launch(inputs, out)
+    # A unit has passed a moment when the last of its warp groups has.
+    nanoseconds = stamps.amax(1).cpu().numpy()[rows]
+    return Trace(plan.schedule, (nanoseconds - np.min(nanoseconds)) / 1000, plan.gpu.name)
