@@ -1,6 +1,7 @@
 """Whether the output overlaps itself or an input."""
 
 import math
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +19,16 @@ def overlaps_itself(matrix: Matrix) -> bool:
     # The shortest walk that returns to an address: across / common rows, down / common columns.
     common = math.gcd(down, across) or 1
     return across // common < rows and down // common < columns
+
+
+def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """For any number of dimensions: False if each stride clears all that the smaller ones span."""
+    span = 0
+    for stride, length in sorted(zip(strides, shape, strict=True)):
+        if length > 1 and stride <= span:
+            return True
+        span += stride * (length - 1)
+    return False
 
 
 def check_apart(out: torch.Tensor, inputs: Inputs) -> None:

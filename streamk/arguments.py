@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import dtypes
+from . import dtypes, folding
 from .activations import Activation, check_activation
-from .aliasing import overlaps_itself
+from .aliasing import may_overlap_itself, overlaps_itself
 from .dtypes import PROMOTION_INTERVAL, Dtype
 from .inputs import Inputs
 from .problem import ALIGNMENT, Matrix, Problem, Scale
@@ -16,6 +16,14 @@ from .schedulers.space import MAX_DIMENSION, ceil_div
 # All that a plan depends on in a tensor: dtype, shape, strides, device, and whether it is aligned.
 Signature = tuple[torch.dtype, torch.Size, tuple[int, ...], torch.device, bool]
 Multiplier = float | torch.Tensor | None
+
+_ORDINARY = frozenset((torch.Tensor, torch.nn.Parameter))
+_carveout = torch._C._get_sm_carveout_experimental
+_is_deterministic = torch._C._get_deterministic_algorithms
+
+
+class NotInMemoryError(TypeError):
+    """A kernel cannot read the tensor, though torch's dispatcher may find one in it that it can."""
 
 
 class Call(NamedTuple):
@@ -33,6 +41,13 @@ class Call(NamedTuple):
     out_dtype: torch.dtype | None
     ignores_residual: bool
     tf32: bool
+    deterministic: bool
+    carveout: int | None  # the SMs that torch keeps free of matmuls
+
+    @property
+    def tensors(self) -> dict[str, Signature]:
+        named = zip(self._fields[: self._fields.index("activation")], self, strict=False)
+        return {name: each for name, each in named if isinstance(each, tuple)}
 
 
 def read_call(
@@ -50,17 +65,13 @@ def read_call(
     out: torch.Tensor | None = None,
 ) -> tuple[tuple[Any, ...], Inputs]:
     """The fields of a `Call`, and the data that changes from one such call to the next."""
-    factor = alpha if type(alpha) is float else _number("alpha", alpha)
-    beta = beta if type(beta) is float else _number("beta", beta)
-    if scale_a is not None and not isinstance(scale_a, torch.Tensor):
-        factor, scale_a = factor * _number("scale_a", scale_a, " or a tensor"), None
-    if scale_b is not None and not isinstance(scale_b, torch.Tensor):
-        factor, scale_b = factor * _number("scale_b", scale_b, " or a tensor"), None
+    if not (scale_a is scale_b is None and type(alpha) is type(beta) is float):
+        alpha, beta, scale_a, scale_b = read_multipliers(alpha, beta, scale_a, scale_b)
     out_scale: Signature | type | None = None
     if scale_out is not None and isinstance(scale_out, torch.Tensor):
         out_scale = signature("scale_out", scale_out)
     elif scale_out is not None:
-        out_scale, scale_out = float, _number("scale_out", scale_out, " or a tensor")
+        out_scale, scale_out = float, number("scale_out", scale_out, " or a tensor")
     left = signature("a", a)
     call = (
         left,
@@ -75,52 +86,119 @@ def read_call(
         out_dtype,
         beta == 0,
         left[0] is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
+        _is_deterministic(),
+        _carveout(),
     )
     # As in BLAS, beta = 0 hides even a NaN in the residual.
     kept = residual if beta else None
-    return call, Inputs(a, b, factor, scale_a, scale_b, bias, beta, kept, scale_out)
+    # A named tuple's own constructor takes twice as long.
+    fields = a, b, alpha, scale_a, scale_b, bias, beta, kept, scale_out
+    return call, tuple.__new__(Inputs, fields)
 
 
-def signature(name: str, tensor: object) -> Signature:
+def read_multipliers(
+    alpha: float, beta: float, scale_a: Multiplier, scale_b: Multiplier
+) -> tuple[float, float, torch.Tensor | None, torch.Tensor | None]:
+    """The same four, with the scales that are numbers moved into alpha."""
+    alpha = alpha if type(alpha) is float else number("alpha", alpha)
+    beta = beta if type(beta) is float else number("beta", beta)
+    if scale_a is not None and not isinstance(scale_a, torch.Tensor):
+        alpha, scale_a = alpha * number("scale_a", scale_a, " or a tensor"), None
+    if scale_b is not None and not isinstance(scale_b, torch.Tensor):
+        alpha, scale_b = alpha * number("scale_b", scale_b, " or a tensor"), None
+    return alpha, beta, scale_a, scale_b
+
+
+def number(name: str, value: object, alternative: str = "") -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number{alternative}, not {type(value).__name__}")
+    return float(value)
+
+
+def check_tensor(name: str, tensor: object) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+
+
+def is_wrapper(tensor: object) -> bool:
+    """Whether it is a tensor that runs operators in its own way, as DTensor and FakeTensor do."""
+    if type(tensor) in _ORDINARY or not isinstance(tensor, torch.Tensor):
+        return False
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def signature(name: str, tensor: torch.Tensor) -> Signature:
+    if type(tensor) not in _ORDINARY:
+        check_tensor(name, tensor)
+        if is_wrapper(tensor):
+            raise _holds_nothing(name, tensor)
     try:
         address, strides = tensor.data_ptr(), tensor.stride()
     except RuntimeError as error:
-        raise TypeError(f"{name} must be a dense tensor, with storage and strides") from error
+        message = f"{name} must be a dense tensor, with storage and strides"
+        raise NotInMemoryError(message) from error
     if tensor.is_neg() or not (address or tensor.is_meta or tensor.numel() == 0):
-        raise TypeError(f"{name}, a {type(tensor).__name__}, does not hold its values in memory")
+        raise _holds_nothing(name, tensor)
     return tensor.dtype, tensor.shape, strides, tensor.device, address % ALIGNMENT == 0
 
 
+def folded(call: Call) -> tuple[Call, set[str]]:
+    """The call once its tensors are reshaped to matrices, and those of them that this copies."""
+    tensors = call.tensors
+    shapes = {name: each[1] for name, each in tensors.items()}
+    wanted = folding.matrix_shapes(shapes, call.activation)
+    matrices: dict[str, Any] = {}
+    copied = set()
+    for name, (dtype, shape, strides, device, aligned) in tensors.items():
+        if shape == wanted[name]:
+            continue
+        layout = torch.empty_strided(shape, strides, device="meta")
+        try:
+            layout = layout.view(wanted[name])
+        except RuntimeError:
+            if name == "out" and may_overlap_itself(shape, strides):
+                raise _overlapping(strides) from None
+            layout, aligned = layout.new_empty(wanted[name]), True
+            copied.add(name)
+        matrices[name] = dtype, layout.shape, layout.stride(), device, aligned
+    return call._replace(**matrices), copied
+
+
+def reshaped(inputs: Inputs, call: Call) -> Inputs:
+    """The inputs in the shapes of a folded call."""
+    changed: dict[str, Any] = {
+        name: tensor.reshape(each[1])
+        for name, each in call.tensors.items()
+        if (tensor := getattr(inputs, name, None)) is not None and tensor.shape != each[1]
+    }
+    return inputs._replace(**changed)
+
+
+def default_out_dtype(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+    return a if a.itemsize > 1 else b if b.itemsize > 1 else torch.bfloat16
+
+
 def checked_problem(call: Call) -> Problem:
+    """Of a folded call."""
     a, b = checked_matrix("a", call.a), checked_matrix("b", call.b)
     (m, k), n = a.shape, b.shape[1]
-    if k != b.shape[0]:
-        raise ValueError(
-            f"the shapes do not fit: a is {a.shape} and b is {b.shape}, "
-            f"and K is {k} in one and {b.shape[0]} in the other"
-        )
+    shape = m, folding.result_shape(a.shape, b.shape, call.activation)[1]
     wide = {each.dtype for each in (a, b) if not each.dtype.is_fp8}
     if len(wide) > 1 or (dtypes.FP32 in wide and a.dtype != b.dtype):
         raise TypeError(
             f"a and b must have one dtype, or be FP8 beside FP8, FP16 or BF16, "
             f"not {call.a[0]} and {call.b[0]}"
         )
-    for name, tensor in zip(call._fields, call, strict=True):
-        if isinstance(tensor, tuple) and name not in ("activation", "out_dtype"):
-            _check_device(name, tensor, call.a[3])
+    for name, tensor in call.tensors.items():
+        _check_device(name, tensor, call.a[3])
     check_activation(call.activation)
-    if call.activation == "swiglu" and n % 2:
-        raise ValueError(f"swiglu takes b as [gate, up] side by side, so N must be even, not {n}")
-    shape = m, n // 2 if call.activation == "swiglu" else n
     residual = call.residual and _shaped("residual", call.residual, shape, dtypes.WIDE)
     if isinstance(call.scale_out, tuple):
         _scale("scale_out", call.scale_out, {})
     return Problem(
         a,
         b,
-        _out(call, shape, wide.pop() if wide else dtypes.BF16),
+        _out(call, shape),
         call.scale_a and _operand_scale("scale_a", call.scale_a, m, k),
         call.scale_b and _operand_scale("scale_b", call.scale_b, n, k),
         call.bias and _bias(call.bias, n),
@@ -141,13 +219,16 @@ def checked_matrix(name: str, tensor: Signature, allowed: tuple[Dtype, ...] = dt
     return Matrix(element, (shape[0], shape[1]), (strides[0], strides[1]), aligned)
 
 
-def _number(name: str, value: object, alternative: str = "") -> float:
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number{alternative}, not {type(value).__name__}")
-    return float(value)
+def _holds_nothing(name: str, tensor: torch.Tensor) -> NotInMemoryError:
+    kind = type(tensor).__name__
+    return NotInMemoryError(f"{name}, a {kind}, does not hold its values in memory")
 
 
-def _check_device(name: str, tensor: Any, device: torch.device) -> None:
+def _overlapping(strides: tuple[int, ...]) -> ValueError:
+    return ValueError(f"out's elements overlap each other: its strides are {strides}")
+
+
+def _check_device(name: str, tensor: Signature, device: torch.device) -> None:
     if tensor[3] != device:
         raise ValueError(f"tensors must be on one device: a is on {device}, {name} on {tensor[3]}")
 
@@ -155,12 +236,12 @@ def _check_device(name: str, tensor: Any, device: torch.device) -> None:
 def _shaped(
     name: str, tensor: Signature, shape: tuple[int, int], allowed: tuple[Dtype, ...]
 ) -> Matrix:
-    if tensor[1] != shape:
-        raise ValueError(f"{name} must have shape {shape}, not {tuple(tensor[1])}")
+    folding.check_shape(name, tensor[1], shape)
     return checked_matrix(name, tensor, allowed)
 
 
-def _out(call: Call, shape: tuple[int, int], dtype: Dtype) -> Matrix:
+def _out(call: Call, shape: tuple[int, int]) -> Matrix:
+    dtype = dtypes.from_torch("the result's dtype", default_out_dtype(call.a[0], call.b[0]))
     if call.out_dtype is not None:
         dtype = dtypes.from_torch("out_dtype", call.out_dtype)
     if call.out is None:
@@ -169,7 +250,7 @@ def _out(call: Call, shape: tuple[int, int], dtype: Dtype) -> Matrix:
         raise TypeError(f"out is {call.out[0]}, but out_dtype is {call.out_dtype}")
     out = _shaped("out", call.out, shape, dtypes.ALL)
     if overlaps_itself(out):
-        raise ValueError(f"out's elements overlap each other: its strides are {out.strides}")
+        raise _overlapping(out.strides)
     return out
 
 

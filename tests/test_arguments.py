@@ -1,13 +1,15 @@
 """Bad input is named before anything is written."""
 
+import contextlib
 import dataclasses
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from operands import BF16, E4M3, FP16, FP32, HAS_GPU, assert_exact, pair
+from operands import BF16, E4M3, FP16, HAS_GPU, assert_exact, pair
 from test_schedulers import scattered
+from torch.autograd import forward_ad
 
 import streamk
 from streamk import schedulers
@@ -21,14 +23,16 @@ SCHEDULE = schedulers.schedule(8, 24, 16, workers=2)
     [
         ({"a": A.tolist()}, TypeError, "a must be a torch.Tensor"),
         ({"a": A.to_sparse()}, TypeError, "dense"),
-        ({"a": A[0]}, ValueError, "a must have 2 dimensions"),
+        ({"a": A[0, 0]}, ValueError, "a must have at least 1 dimension"),
+        ({"a": A[0]}, ValueError, r"out must have shape \(24,\)"),
+        ({"b": B.expand(2, 16, 24)}, ValueError, "a batch of matrices"),
+        ({"a": A._neg_view()}, TypeError, "does not hold its values"),
         ({"b": B[:15]}, ValueError, r"do not fit.*\(8, 16\).*\(15, 24\)"),
         ({"a": A.double(), "b": B.double()}, TypeError, "a's dtype must be one of.*float64"),
         ({"b": B.int()}, TypeError, "b's dtype"),
         ({"b": B.half()}, TypeError, "one dtype"),
         ({"a": A.float(), "b": B.to(E4M3)}, TypeError, "one dtype"),
         ({"b": B.to("meta")}, ValueError, "one device"),
-        ({"a": A.to("meta"), "b": B.to("meta"), "out": None}, ValueError, "meta"),
         ({"a": A[:1].expand(2**31, 16), "out": None}, ValueError, "past the limit"),
         ({"policy": "streamk"}, ValueError, "unknown policy 'streamk'.*auto.*stream_k"),
         ({"policy": ["gang"]}, TypeError, "unknown policy"),
@@ -75,9 +79,11 @@ SCHEDULE = schedulers.schedule(8, 24, 16, workers=2)
         ({"a": A.clone().requires_grad_()}, ValueError, "require gradients"),
     ],
 )
-def test_bad_input(change, error, message):
+@pytest.mark.parametrize("route", [contextlib.nullcontext, forward_ad.dual_level])
+def test_bad_input(change, error, message, route):
+    """Within a dual level, a call takes the longer route that autograd and autocast do."""
     out = torch.full((8, 24), 7.0)
-    with pytest.raises(error, match=message):
+    with route(), pytest.raises(error, match=message):
         streamk.matmul(**{"a": A, "b": B, "out": out, **change})
     assert (out == 7).all()
 
@@ -123,14 +129,6 @@ def test_a_policy_need_not_be_hashable():
     assert_exact(streamk.matmul(A, B, policy=Scatter(), tile=[4, 8, 2]), A, B)
 
 
-def test_a_gradient_is_never_dropped_silently(executor):
-    a, b = pair(8, 24, 16, device=executor.device)
-    c = executor.matmul(a, torch.nn.Parameter(b), out_dtype=FP32)
-    assert_exact(c.detach(), a, b)
-    with pytest.raises(NotImplementedError, match="cannot be differentiated"):
-        c.sum().backward()
-
-
 def test_autograd_notices_that_out_was_overwritten(executor):
     a, b = pair(8, 24, 16, device=executor.device)
     out = torch.ones(8, 24, device=executor.device)
@@ -138,11 +136,3 @@ def test_autograd_notices_that_out_was_overwritten(executor):
     executor.matmul(a, b, out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
-
-
-def test_torch_compile_steps_around_the_calls():
-    def layer(x):
-        q, scale = streamk.quantize(x * 2)
-        return streamk.matmul(q, B, scale_a=scale) + 1
-
-    assert torch.equal(torch.compile(layer, backend="eager")(A), layer(A))

@@ -1,0 +1,144 @@
+"""The backward pass of `matmul`, whose products are streamk's own.
+
+The forward pass stays fused and keeps only its inputs. So the backward pass of an activation first
+multiplies again, to find what the activation was given.
+"""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+
+from . import folding, formulas
+from .dtypes import PROMOTION_INTERVAL
+from .operations import TENSORS, Operation, out_multiplier, tensors_of
+from .problem import Problem
+from .refusal import refused
+
+Multiply = Callable[[Operation], torch.Tensor]
+
+
+def save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    op = Operation(*inputs)
+    tensors = tensors_of(op)
+    ctx.shapes = {name: each.shape for name, each in tensors.items()}
+    ctx.dtypes = {name: each.dtype for name, each in tensors.items()}
+    # A gradient is laid out like its operand, so that a parameter can adopt it without a copy.
+    ctx.is_column_major = [each.ndim == 2 and each.stride(1) != 1 for each in (op.a, op.b)]
+    ctx.constants = inputs[len(TENSORS) :]
+    for_a, for_b = ctx.needs_input_grad[:2]
+    again = op.activation is not None
+    unread = {"a": not (for_b or again), "b": not (for_a or again), "bias": not again}
+    kept = {
+        name: each for name, each in tensors.items() if not unread.get(name, name == "residual")
+    }
+    ctx.save_for_backward(*map(kept.get, TENSORS))
+
+
+def backward(multiply: Multiply, ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """One gradient, or None, for each input that `save` was given."""
+    wanted = [name for name, needs in zip(TENSORS, ctx.needs_input_grad, strict=False) if needs]
+    found = {
+        name: refused(grad, ctx.shapes[name], ctx.dtypes[name], message)
+        for name in wanted
+        if (message := _obstacle(name, ctx.dtypes[name], grad.dtype))
+    }
+    if possible := {name for name in wanted if name not in found}:
+        for name, matrix in _of_matrices(multiply, ctx, grad, possible).items():
+            found[name] = matrix.to(ctx.dtypes[name]).reshape(ctx.shapes[name])
+    return (*map(found.get, TENSORS), *[None] * len(ctx.constants))
+
+
+def activated(op: Operation, total: torch.Tensor) -> torch.Tensor:
+    halves = total.chunk(2, -1) if op.activation == "swiglu" else [total]
+    return formulas.activate(cast(Problem, op), halves)  # It reads only the activation.
+
+
+def _obstacle(name: str, dtype: torch.dtype, result: torch.dtype) -> str | None:
+    if result.itemsize == 1:
+        return "streamk.matmul cannot be differentiated when its result is FP8"
+    if name.startswith("scale") or dtype.itemsize == 1:
+        what = name if dtype.itemsize > 1 else f"{name}, which is FP8"
+        return f"streamk.matmul cannot be differentiated with respect to {what}; detach it"
+    return None
+
+
+def _of_matrices(
+    multiply: Multiply, ctx: Any, grad: torch.Tensor, wanted: set[str]
+) -> dict[str, torch.Tensor]:
+    op = Operation(*ctx.saved_tensors, *ctx.constants)
+    shapes = folding.matrix_shapes(ctx.shapes, op.activation)
+    op = op._replace(**{name: each.reshape(shapes[name]) for name, each in tensors_of(op).items()})
+    # The tile, the policy and the schedule were chosen for the forward shape.
+    op = op._replace(tile=None, policy="auto", splits=None, schedule=None)
+    found = {}
+
+    grad = grad.reshape(shapes["out"])
+    if (scale_out := out_multiplier(op)) is not None:
+        grad = grad.float() * scale_out
+    if "residual" in wanted:
+        found["residual"] = _times(grad, op.beta, ctx.dtypes["residual"])
+    op = op._replace(scale_out=None, out_factor=None)
+    if op.activation is not None and wanted != {"residual"}:
+        grad = _before_activation(multiply, op, grad)
+    if "bias" in wanted:
+        found["bias"] = grad.sum(0, dtype=torch.promote_types(grad.dtype, ctx.dtypes["bias"]))
+
+    op = op._replace(bias=None, activation=None)
+    if operands := sorted(wanted & {"a", "b"}):
+        grad = grad.to(ctx.dtypes[operands[0]])
+    if "a" in operands:
+        found["a"] = _of_left(multiply, op, grad, ctx.is_column_major[0])
+    if "b" in operands:
+        found["b"] = _of_left(multiply, _transposed(op), grad.T, not ctx.is_column_major[1]).T
+    return found
+
+
+def _times(grad: torch.Tensor, beta: float, dtype: torch.dtype) -> torch.Tensor:
+    if beta == 0:
+        return torch.zeros_like(grad)
+    return grad if beta == 1 else grad.to(torch.promote_types(grad.dtype, dtype)) * beta
+
+
+def _before_activation(multiply: Multiply, op: Operation, grad: torch.Tensor) -> torch.Tensor:
+    higher_order = torch.is_grad_enabled()
+    total = multiply(op._replace(activation=None, out_dtype=torch.float32))
+    with torch.enable_grad():
+        total = total if total.requires_grad else total.detach().requires_grad_()
+        value = activated(op, total)
+    if not value.requires_grad:
+        raise NotImplementedError(
+            "streamk.matmul cannot be differentiated through this Activation: "
+            "autograd does not follow its torch_fn"
+        )
+    return torch.autograd.grad(value, total, grad.float(), create_graph=higher_order)[0]
+
+
+def _of_left(
+    multiply: Multiply, op: Operation, grad: torch.Tensor, column_major: bool
+) -> torch.Tensor:
+    """The gradient of a: grad @ (b x scale_b).T, times a's own scales. It does not read a."""
+    b, scale_b = op.b, op.scale_b
+    if scale_b is not None and scale_b.numel() > 1:
+        # This product sums along N, where the kernels cannot follow every kind of scale.
+        b, scale_b = _scaled(b, scale_b).to(grad.dtype), None
+    dtype = grad.dtype if op.scale_a is None else torch.float32
+    product = op._replace(a=grad, b=b.T, scale_a=None, scale_b=scale_b, out_dtype=dtype)
+    result = multiply(_transposed(product)).T if column_major else multiply(product)
+    return result if op.scale_a is None else _scaled(result, op.scale_a)
+
+
+def _transposed(op: Operation) -> Operation:
+    a, b, scale_a, scale_b = (
+        each.T if each is not None and each.ndim == 2 else each for each in op[:4]
+    )
+    return op._replace(a=b, b=a, scale_a=scale_b, scale_b=scale_a)  # type: ignore[arg-type]
+
+
+def _scaled(matrix: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    if scales.numel() == 1:
+        return matrix.float() * scales.reshape(())
+    for axis, length in enumerate(matrix.shape):
+        if scales.shape[axis] not in (1, length):
+            scales = scales.repeat_interleave(PROMOTION_INTERVAL, axis).narrow(axis, 0, length)
+    return matrix.float() * scales
