@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from operands import BF16, FP32, REDUCTIONS, assert_exact, exact, pair
+from operands import BF16, E4M3, FP32, REDUCTIONS, assert_exact, exact, pair
 
+import streamk
 from streamk import calls, resident
 
 both_reductions = pytest.mark.parametrize("reduction", REDUCTIONS)
@@ -178,3 +179,69 @@ def test_offsets_past_32_bits(gpu_executor, n):
     a, b = pair(32769, n, 16, device="cuda")
     assert_exact(gpu_executor.matmul(a, b)[-200:], a[-200:], b)
     torch.cuda.empty_cache()
+
+
+def assert_trains_exactly(step, x, weight):
+    """With a new input, `step` gives y = x @ weight.T and the gradients of its sum."""
+    with torch.no_grad():
+        x.copy_(torch.randint_like(x, -2, 3))
+    y, for_x, for_weight = step()
+    rows, ones = x.detach().flatten(0, 1), torch.ones_like(y)
+    assert_exact(y.detach(), x.detach(), weight.detach().T)
+    assert_exact(for_x, ones, weight.detach())
+    assert_exact(for_weight, ones.flatten(0, 1).T, rows)
+
+
+def cut_layer(executor):
+    x, b = pair(48, 304, 4096, device="cuda")
+    layer = streamk.nn.Linear(4096, 304, bias=False, executor=executor.name, policy="stream_k")
+    layer.weight = torch.nn.Parameter(b.T.contiguous())
+    return layer, x.reshape(2, 24, 4096).contiguous().requires_grad_()
+
+
+def test_a_training_step_may_be_captured(gpu_executor):
+    layer, x = cut_layer(gpu_executor)
+    calls._prepare_once.cache_clear()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layer(x)
+        results = y, *torch.autograd.grad(y.sum(), (x, layer.weight))
+    for _ in range(3):
+        assert_trains_exactly(lambda: graph.replay() or results, x, layer.weight)
+
+
+@pytest.fixture
+def graphed():
+    """Compiles for CUDA graphs, and fails the test if Inductor left them out."""
+    torch.compiler.reset()
+    calls._prepare_once.cache_clear()
+    counts = torch._dynamo.utils.counters["inductor"]
+    skips = counts["cudagraph_skips"]
+    yield lambda model: torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    assert counts["cudagraph_skips"] == skips
+    torch.compiler.reset()
+
+
+def test_reduce_overhead_trains(gpu_executor, graphed):
+    layer, x = cut_layer(gpu_executor)
+    compiled = graphed(layer)
+
+    def step():
+        torch.compiler.cudagraph_mark_step_begin()
+        y = compiled(x)
+        return y, *torch.autograd.grad(y.sum(), (x, layer.weight))
+
+    for _ in range(5):
+        assert_trains_exactly(step, x, layer.weight)
+
+
+@pytest.mark.parametrize("activations", [False, True])
+@torch.no_grad()
+def test_reduce_overhead_serves_fp8_layers_at_several_m(gpu_executor, graphed, activations):
+    settings = {"block": (128, 128), "activations": activations, "executor": gpu_executor.name}
+    layers = [streamk.nn.Linear(2048, 2048, True, "cuda", E4M3, **settings) for _ in range(2)]
+    model = torch.nn.Sequential(*layers)
+    compiled = graphed(model)
+    for m in [1, 16, 70] * 4:
+        x = torch.randn(m, 2048, dtype=BF16, device="cuda")
+        assert torch.equal(compiled(x), model(x))
