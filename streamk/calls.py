@@ -15,7 +15,7 @@ from .plans import Plan
 from .schedulers import Policy, Schedule
 from .schedulers.space import Tile
 
-_prepare_once = direct.prepare_once
+_prepare_once = direct.prepare_once  # Tests clear it when they change what a device is.
 
 
 def matmul(

@@ -57,9 +57,10 @@ def activated(op: Operation, total: torch.Tensor) -> torch.Tensor:
 def _obstacle(name: str, dtype: torch.dtype, result: torch.dtype) -> str | None:
     if result.itemsize == 1:
         return "streamk.matmul cannot be differentiated when its result is FP8"
-    if name.startswith("scale") or dtype.itemsize == 1:
-        what = name if dtype.itemsize > 1 else f"{name}, which is FP8"
-        return f"streamk.matmul cannot be differentiated with respect to {what}; detach it"
+    if dtype.itemsize == 1:
+        return f"streamk.matmul cannot be differentiated with respect to {name}, which is FP8"
+    if name.startswith("scale"):
+        return f"streamk.matmul cannot be differentiated with respect to {name}; detach it"
     return None
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import direct
-from .activations import Activation
+from .activations import Activation, check_activation
 from .arguments import check_tensor, default_out_dtype, number, read_multipliers
 from .schedulers import Policy, Schedule
 from .schedulers.space import Tile
@@ -51,6 +51,7 @@ def read_operation(data: tuple[Any, ...], options: tuple[Any, ...]) -> Operation
     policy, reduction, tile, workers, splits, schedule, executor, fast_accum = options
     check_tensor("a", a)
     check_tensor("b", b)
+    check_activation(activation)
     for name, tensor in ("bias", bias), ("residual", residual):
         if tensor is not None:
             check_tensor(name, tensor)
