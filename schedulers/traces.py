@@ -93,7 +93,7 @@ class Trace:
         title = f"{self.schedule.policy} on {self.device}"
         yield {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": title}}
         for worker in np.unique(units["worker"]).tolist():
-            name = {"name": f"worker {worker}"}
+            name = {"name": f"worker {worker}, thread"}  # Perfetto adds the number
             yield {"ph": "M", "pid": 1, "tid": worker + 2, "name": "thread_name", "args": name}
         rows = zip(units[[*FIELDS, "parent"]].tolist(), self.times.tolist(), strict=True)
         for (worker, tile_m, tile_n, k_begin, k_end, parent), moments in rows:

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import plots, schedulers, testing
+    from . import nn, plots, schedulers, testing
     from .activations import Activation
     from .calls import matmul, plan
     from .emulation.call import emulate
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .plans import Plan
     from .quantization import quantize
     from .tracing import trace
+    from .warming import warmup
 
 __all__ = [
     "Accumulator",
@@ -20,12 +21,14 @@ __all__ = [
     "TensorCore",
     "emulate",
     "matmul",
+    "nn",
     "plan",
     "plots",
     "quantize",
     "schedulers",
     "testing",
     "trace",
+    "warmup",
 ]
 
 # Names load on first use, so that scheduling does not import torch.
@@ -36,6 +39,7 @@ _HOMES = {
     "Activation": "activations",
     "quantize": "quantization",
     "trace": "tracing",
+    "warmup": "warming",
     "emulate": "emulation.call",
     "TensorCore": "emulation.models",
     "Accumulator": "emulation.models",

@@ -78,8 +78,8 @@ def affine(
     return total * factor if inputs.bias is None else fma(total, factor, inputs.bias[..., columns])
 
 
-def activate(problem: Problem, values: Sequence[torch.Tensor]) -> torch.Tensor:
-    activation, x = problem.activation, values[0]
+def activate(activation: str | Activation | None, values: Sequence[torch.Tensor]) -> torch.Tensor:
+    x = values[0]
     if not isinstance(activation, Activation):
         return _ACTIVATIONS[activation](*values)
     # A copy, because the function may work in place.

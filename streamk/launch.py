@@ -12,7 +12,7 @@ from .kernels.repack import Repack
 from .plans import Plan
 from .schedulers import encode
 
-_KERNELS = {"hopper": hopper, "portable": portable}
+KERNELS = {"hopper": hopper, "portable": portable}
 
 
 class Launch:
@@ -20,7 +20,7 @@ class Launch:
         self, plan: Plan, device: torch.device, stamps: torch.Tensor | None = None
     ) -> None:
         """With `stamps`, the kernel is a tracing build that writes its times there."""
-        kernel = _KERNELS[plan.executor]
+        kernel = KERNELS[plan.executor]
         variant = replace(kernel.Variant.of(plan), traced=stamps is not None)
         loaded = build.load(variant, device)
         self._launch = loaded.launch

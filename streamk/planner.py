@@ -29,7 +29,7 @@ def make_plan(problem: Problem, gpu: Gpu | None, options: Options, emulated: boo
     if needs_kernel and isinstance(activation, Activation) and not activation.triton_fn:
         raise ValueError("on a GPU, an Activation needs its triton_fn")
     gpu = gpu or H100
-    shapes = _kernel_shapes(problem, gpu, executor, options, any_tile=not needs_kernel)
+    shapes = kernel_shapes(problem, gpu, executor, options, any_tile=not needs_kernel)
     workers = options.workers or gpu.sms
     sizes = problem.m, problem.n, problem.k
     schedule, policy, splits = options.schedule, options.policy, None
@@ -78,8 +78,8 @@ def _beyond_wgmma(problem: Problem) -> str | None:
     return None
 
 
-def _kernel_shapes(
-    problem: Problem, gpu: Gpu, executor: str, options: Options, any_tile: bool
+def kernel_shapes(
+    problem: Problem, gpu: Gpu, executor: str, options: Options, any_tile: bool = False
 ) -> Sequence[KernelShape]:
     shapes: Sequence[KernelShape]
     if executor == "portable" or _beyond_wgmma(problem):

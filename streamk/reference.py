@@ -92,5 +92,7 @@ def _finish(
 ) -> torch.Tensor:
     pairs = zip(totals, formulas.halves(problem, columns), strict=True)
     arguments = [formulas.affine(problem, inputs, total, rows, half) for total, half in pairs]
-    value = formulas.with_residual(inputs, formulas.activate(problem, arguments), rows, columns)
+    value = formulas.with_residual(
+        inputs, formulas.activate(problem.activation, arguments), rows, columns
+    )
     return formulas.saturated(formulas.with_scale_out(inputs, value), dtype).to(dtype)

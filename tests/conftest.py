@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from operands import HAS_GPU, HAS_HOPPER
 
 import streamk
-from streamk import calls
+from streamk import direct
 from streamk.bench.duel import allowing_tf32
 
 settings.register_profile(
@@ -54,7 +54,7 @@ def kernel_device():
 
         with interpreter.as_a_gpu():
             yield "cpu"
-        calls._prepare_once.cache_clear()
+        direct.prepare_once.cache_clear()
 
 
 @pytest.fixture(params=["reference", "portable", *["hopper"] * HAS_HOPPER])

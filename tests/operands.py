@@ -45,6 +45,10 @@ def integers(shape, dtype=BF16, layout="R", device="cpu"):
     return view.copy_(torch.randint(-2, 3, shape, device=device).to(dtype))
 
 
+def whole_numbers(shape, dtype=BF16, device="cpu"):
+    return torch.randint(-2, 3, shape, device=device).to(dtype)
+
+
 def pair(m, n, k, dtypes=(BF16, BF16), layouts="RC", device="cpu"):
     return tuple(map(integers, [(m, k), (k, n)], dtypes, layouts, [device] * 2))
 

@@ -273,6 +273,16 @@ def test_out_and_empty_sums():
         emulate(a, b, out=a[:, :7])
 
 
+def test_leading_dimensions_and_vectors_fold_as_in_matmul():
+    a, b = widespread((2, 3, 200), BF16), widespread((200, 5), BF16)
+    flat = emulate(a.flatten(0, 1), b, **WHOLE)
+    out = torch.ones(3, 2, 5).transpose(0, 1)
+    emulate(a, b, out=out, residual=out, **WHOLE)
+    assert_same_bits(out, flat.view(2, 3, 5) + 1)
+    assert_same_bits(emulate(a[0, 0], b[:, 0], **WHOLE), flat[0, 0])
+    streamk.testing.assert_close(flat.view(2, 3, 5), a, b, **WHOLE)
+
+
 def test_an_interrupted_run_stops_and_leaves_torch_as_it_was(monkeypatch):
     instructions, threads = [], torch.get_num_threads()
 

@@ -199,10 +199,10 @@ def test_real_data_is_within_tolerance(executor, dtypes, draw):
         testing.assert_close(streamk.matmul(a, w.T, **options), a, w.T, **options)
 
 
-def test_the_reference_ignores_autocast_and_takes_any_tile():
+def test_the_reference_sums_beyond_autocast_s_reach_and_takes_any_tile():
     a, b = torch.randn(30, 50).half(), torch.randn(50, 20).half()
     options = {"tile": (7, 9, 4), "workers": 4, "policy": "stream_k", "out_dtype": FP32}
-    with torch.autocast("cpu"):
+    with torch.autocast("cpu", torch.float16):
         c = streamk.matmul(a, b, **options)
     testing.assert_close(c, a, b, **options)
 

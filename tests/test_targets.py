@@ -5,7 +5,7 @@ import torch
 from operands import BF16, E4M3, E5M2, FNUZ, FP16, FP32, pair, scaled_pair
 
 import streamk
-from streamk import calls, devices, dtypes, gpus, planner
+from streamk import devices, direct, dtypes, gpus, planner
 from streamk.problem import Matrix
 
 pytest.importorskip("triton")
@@ -57,9 +57,9 @@ def without_fp8(kernel_device, monkeypatch):
     """Whatever runs the kernels is taken for an A100, which has no FP8."""
     monkeypatch.setattr(devices, "gpu_of", lambda device: gpus.NAMED["a100"])
     monkeypatch.setattr(planner, "executors", lambda gpu: ("portable",))
-    calls._prepare_once.cache_clear()
+    direct.prepare_once.cache_clear()
     yield kernel_device
-    calls._prepare_once.cache_clear()
+    direct.prepare_once.cache_clear()
 
 
 @pytest.mark.parametrize("partner", [FP16, BF16, E4M3])

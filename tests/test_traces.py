@@ -41,7 +41,10 @@ def test_the_events_follow_the_units(trace, tmp_path):
         last = "epilogue" if unit["rank"] == 0 else "publish"
         for part, start in zip(("main loop", "wait", last), moments, strict=False):
             event = next(slices)
-            assert (event["name"], names[event["tid"]]) == (part, f"worker {unit['worker']}")
+            assert (event["name"], names[event["tid"]]) == (
+                part,
+                f"worker {unit['worker']}, thread",
+            )
             assert (event["ts"], event["dur"]) == pytest.approx((start, 1 / 3), abs=1e-3)
 
 

@@ -1,7 +1,6 @@
 """`emulate`: the reference executor, with a model of the hardware in place of its FP64 sums."""
 
 import contextlib
-import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator
@@ -11,12 +10,11 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from .. import dtypes, gpus, reference
-from ..aliasing import check_apart
-from ..calls import plan_with_inputs
+from .. import direct, dtypes, gpus, reference
+from ..arguments import reshaped
+from ..calls import read_keywords
+from ..folding import result_shape
 from ..gpus import Gpu
-from ..options import Options
-from ..planner import make_plan
 from . import chains
 from .arithmetic import Arithmetic
 from .models import GENERATIONS, Accumulator, Model, check_model
@@ -52,30 +50,27 @@ def emulate(
     """
     check_model(model)
     dtypes.from_torch("partial_dtype", partial_dtype, dtypes.WIDE)
-    names = {field.name for field in dataclasses.fields(Options)} & set(options)
-    planning = Options(**{name: options.pop(name) for name in names})
-    unplanned, inputs = plan_with_inputs(a, b, "h100", **options)
-    problem = unplanned.problem
+    call, planning, inputs = read_keywords(a, b, options)
     if a.device.type not in ("cpu", "cuda"):
         raise ValueError(f"emulate runs on the CPU and on GPUs, not on {a.device}")
     if isinstance(model, Accumulator) and planning.policy == "auto":
         planning.policy = "data_parallel"
     card = _card(model, a.device) if gpu is None else gpus.named(gpu)
-    plan = make_plan(problem, card, planning, emulated=True)
-    arithmetic = Arithmetic.of(model, plan, promotion_interval)
+    plan = direct.planned(call, card, planning, emulated=True)
+    problem, arithmetic = plan.problem, Arithmetic.of(model, plan, promotion_interval)
+    if (out := options.get("out")) is not None:
+        direct.claim(out, inputs)
 
-    out = options.get("out")
-    if out is None:
-        out = a.new_empty(problem.out.shape, dtype=getattr(torch, problem.out.dtype.torch))
+    inputs = reshaped(inputs, call)
+    result = a.new_empty(problem.out.shape, dtype=getattr(torch, problem.out.dtype.torch))
+    if plan.schedule.space.steps:
+        with _progress(problem.m * problem.b.shape[1] * problem.k, progress) as advance:
+            multiply = functools.partial(multiplier(a.device), arithmetic, advance)
+            reference.run(plan, inputs, result, multiply, partial_dtype)
     else:
-        check_apart(out, inputs)
-    if not plan.schedule.space.steps:
-        reference.run_empty(plan, inputs, out)
-        return out
-    with _progress(problem.m * problem.b.shape[1] * problem.k, progress) as advance:
-        multiply = functools.partial(multiplier(a.device), arithmetic, advance)
-        reference.run(plan, inputs, out, multiply, partial_dtype)
-    return out
+        reference.run_empty(plan, inputs, result)
+    result = result.view(result_shape(a.shape, b.shape, problem.activation))
+    return result if out is None else out.copy_(result)
 
 
 def multiplier(device: torch.device) -> Callable[..., torch.Tensor]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..calls import plan_with_inputs
+from ..folding import result_shape
 from ..plans import Plan
 from ..schedulers import Schedule
 from ..schedulers.space import MAX_DIMENSION, whole_number
@@ -53,10 +54,12 @@ def assert_close(
     if options.get("out_dtype") not in (None, c.dtype):
         raise AssertionError(f"c is {c.dtype}, not {options['out_dtype']}")
     chosen, inputs = plan_with_inputs(a, b, **{**options, "out_dtype": c.dtype})
-    if c.shape != chosen.problem.out.shape:
-        raise AssertionError(f"c has shape {tuple(c.shape)}, not {chosen.problem.out.shape}")
-    if inputs.residual is not None and c.numel() and inputs.residual.data_ptr() == c.data_ptr():
+    shape = result_shape(a.shape, b.shape, chosen.problem.activation)
+    if c.shape != shape:
+        raise AssertionError(f"c has shape {tuple(c.shape)}, not {shape}")
+    if inputs.residual is not None and c.numel() and options["residual"].data_ptr() == c.data_ptr():
         raise ValueError("the residual has been overwritten by c; pass a copy made before the call")
+    c = c.reshape(chosen.problem.out.shape)
     # Measuring the chains takes a pass for each, so it is done only where it tightens the bound.
     measured = (chosen.problem.is_fp8 and chosen.promotes) or partial_dtype != torch.float32
     bounds = _bounds(chosen, workers_per_tile, partial_dtype, worst_case, measured).to(a.device)

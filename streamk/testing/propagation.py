@@ -36,12 +36,12 @@ def expected(
         error = formulas.affine(problem, inputs._replace(bias=None), error, rows, half).abs()
         errors.append(error + _FP32_ROUNDOFF * arguments[-1].abs())
 
-    exact, allowed = formulas.activate(problem, arguments), errors[0]
+    exact, allowed = formulas.activate(problem.activation, arguments), errors[0]
     undecided = torch.zeros_like(exact, dtype=torch.bool)
     if problem.activation is not None:
         ends = [(each - error, each + error) for each, error in zip(arguments, errors, strict=True)]
         corners = torch.stack(
-            [formulas.activate(problem, each) for each in itertools.product(*ends)]
+            [formulas.activate(problem.activation, each) for each in itertools.product(*ends)]
         )
         undecided = corners.isnan().any(0) & ~corners.isnan().all(0) & arguments[0].isfinite()
         allowed = (corners - exact).abs().amax(0)
