@@ -25,14 +25,18 @@ _ACTIVATIONS: dict[str | None, Callable[..., torch.Tensor]] = {
 }
 
 
-def scaled(lines: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
-    """Rows of A or columns of B, as (lines, K), times any block scales.
+def scaled(
+    lines: torch.Tensor, scales: torch.Tensor | None, depth: slice = slice(None)
+) -> torch.Tensor:
+    """Part of K in rows of A or columns of B, as (lines, K), times any block scales.
 
     The result is FP64, which is out of reach of autocast and of TF32.
     """
+    values = lines[:, depth].double()
     if scales is None:
-        return lines.double()
-    return lines.double() * scales.repeat_interleave(PROMOTION_INTERVAL, 1)[:, : lines.shape[1]]
+        return values
+    k = torch.arange(*depth.indices(lines.shape[1]), device=scales.device)
+    return values * scales[:, k // PROMOTION_INTERVAL]
 
 
 def block_scales_a(problem: Problem, inputs: Inputs, rows: slice) -> torch.Tensor | None:
@@ -64,7 +68,9 @@ def affine(
     problem: Problem, inputs: Inputs, total: torch.Tensor, rows: slice, columns: slice
 ) -> torch.Tensor:
     """A sum times alpha and the scales that do not change along K, plus the bias."""
-    factor = total.new_tensor(inputs.factor)
+    if inputs.factor == 1 and inputs.scale_a is None and inputs.scale_b is None:
+        return total if inputs.bias is None else total + inputs.bias[..., columns]
+    factor = _number(inputs.factor, total)
     per_line: list[torch.Tensor | None] = []
     for scales, kind in (inputs.scale_a, problem.scale_a), (inputs.scale_b, problem.scale_b):
         if scales is not None and kind and not kind.lines:
@@ -92,14 +98,22 @@ def activate(activation: str | Activation | None, values: Sequence[torch.Tensor]
 def with_residual(inputs: Inputs, value: torch.Tensor, rows: slice, columns: slice) -> torch.Tensor:
     if inputs.residual is None:
         return value
-    return fma(inputs.residual[rows, columns].to(value.dtype), value.new_tensor(inputs.beta), value)
+    residual = inputs.residual[rows, columns].to(value.dtype)
+    return (
+        value + residual if inputs.beta == 1 else fma(residual, _number(inputs.beta, value), value)
+    )
 
 
 def with_scale_out(inputs: Inputs, value: torch.Tensor) -> torch.Tensor:
     scale = inputs.scale_out
     if scale is None:
         return value
-    return value * (value.new_tensor(scale) if isinstance(scale, float) else scale.reshape(()))
+    return value * (_number(scale, value) if isinstance(scale, float) else scale.reshape(()))
+
+
+def _number(value: float, like: torch.Tensor) -> torch.Tensor:
+    """Rounded as a kernel's argument is. A capture would forbid copying it from the host."""
+    return like.new_full((), value, dtype=torch.float64).to(like.dtype)
 
 
 def saturated(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -22,16 +22,25 @@ _MOST_SUMS = {"cpu": 2**20, "cuda": 2**23}
 
 
 def multiply_in_fp64(problem: Problem, inputs: Inputs, block: Block) -> torch.Tensor:
-    rows, columns = block.rows, block.columns
-    left = formulas.scaled(inputs.a[rows], formulas.block_scales_a(problem, inputs, rows))
-    right = formulas.scaled(inputs.b.T[columns], formulas.block_scales_b(problem, inputs, columns))
-    lefts, rights = left.split(block.piece[0]), right.T.split(block.piece[1], 1)
     sums = inputs.a.new_zeros((len(block.units), *block.piece), dtype=torch.float32)
-    units = zip(block.down, block.across, block.depth_begin, block.depth_end, strict=True)
-    for unit, (down, across, begin, end) in enumerate(units):
-        product = lefts[down][:, begin:end] @ rights[across][begin:end]
+    lefts, rights = [], []
+    for rows in _pieces(block.rows, block.piece[0]):
+        lefts.append((inputs.a[rows], formulas.block_scales_a(problem, inputs, rows)))
+    for columns in _pieces(block.columns, block.piece[1]):
+        rights.append((inputs.b.T[columns], formulas.block_scales_b(problem, inputs, columns)))
+    units = zip(
+        block.down, block.across, map(slice, block.depth_begin, block.depth_end), strict=True
+    )
+    for unit, (down, across, depth) in enumerate(units):
+        left, right = (formulas.scaled(x, y, depth) for x, y in (lefts[down], rights[across]))
+        product = left @ right.T
         sums[unit, : product.shape[0], : product.shape[1]] = product
     return sums
+
+
+def _pieces(lines: slice, side: int) -> list[slice]:
+    starts = range(lines.start, lines.stop, side)
+    return [slice(start, min(start + side, lines.stop)) for start in starts]
 
 
 def run(
@@ -76,7 +85,8 @@ def _reduce(plan: Plan, block: Block, sums: torch.Tensor) -> torch.Tensor:
     turn = rank[partials] - rank[parent[partials]] * len(rank)
     order = np.argsort(turn)
     for adding in np.split(partials[order], np.flatnonzero(np.diff(turn[order])) + 1):
-        sums[torch.from_numpy(parent[adding])] += sums[torch.from_numpy(adding)]
+        if len(adding):
+            sums[torch.from_numpy(parent[adding])] += sums[torch.from_numpy(adding)]
     finishers = torch.from_numpy(by_rank[rank[by_rank] == 0].reshape(block.grid))
     whole = sums[finishers].transpose(1, 2).flatten(2).flatten(0, 1)
     return whole[: block.shape[0], : block.shape[1]]

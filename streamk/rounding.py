@@ -32,7 +32,9 @@ class Rounding:
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         last_place = exponents(x).clamp_(min=self.lowest_exponent) - self.fraction_bits
-        unit = power_of_two(last_place, x.dtype)
+        # Only zero, infinity and NaN ask for a unit outside the working dtype.
+        farthest = _FIELDS[x.dtype][2] - 1
+        unit = power_of_two(last_place.clamp_(-farthest, farthest), x.dtype)
         value = to_integers(x / unit, self.nearest).mul_(unit)
         beyond = value.abs() > self.largest
         if not beyond.any():

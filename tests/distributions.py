@@ -26,6 +26,13 @@ def _peaked(m, n, k):
     return 400 * weights / weights.amax(1, keepdim=True), rand(k, n)
 
 
+def _with_sink(m, n, k):
+    logits = 0.1 * randn(m, k)
+    logits[:, 0] += 9
+    weights = logits.softmax(1)
+    return 256 * weights / weights.amax(1, keepdim=True), 1 + 0.1 * randn(k, n)
+
+
 KINDS = {
     "normal": lambda m, n, k: (randn(m, k), randn(k, n)),
     "positive": lambda m, n, k: (rand(m, k), rand(k, n)),
@@ -38,6 +45,7 @@ KINDS = {
     "constant": lambda m, n, k: ((1 + rand(m, 1)).repeat(1, k), (1 + rand(1, n)).repeat(k, 1)),
     "two constants": _two_constants,
     "softmax": _peaked,
+    "attention sink": _with_sink,
     "subnormal": lambda m, n, k: (rand(m, k), randn(k, n).exp()),
 }
 

@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import numpy as np
@@ -185,6 +186,19 @@ def test_the_ends_of_a_tensor_core_s_range(a, b, wanted):
     np.testing.assert_equal(dot(a, b, "hopper", BF16), float(wanted))
 
 
+@pytest.mark.parametrize("model", ["hopper", TensorCore(32, 13, 1), TensorCore(2, 2)])
+def test_zero_and_infinity_pass_through_any_core(model):
+    assert dot([0, 0], [0, 0], model, E4M3) == 0
+    for partner in 2.0**-16, 1, 8192, 57344:
+        assert dot([math.inf, -4, 0], [partner, 4, 0], model, E5M2) == math.inf
+
+
+def test_an_activation_needs_only_its_torch_function():
+    a, b = pair(4, 5, 32)
+    options = {"activation": streamk.Activation(None, torch.tanh), "alpha": 0.1}
+    assert_same_bits(emulate(a, b, **options), streamk.matmul(a, b, **options))
+
+
 def test_fp32_operands_follow_torch_s_precision(matmul_precision):
     ties = [1 + 2.0**-11, 1 + 3 * 2.0**-11]
     assert [dot([x], [1], "hopper") for x in ties] == [1, 1 + 2.0**-9]
@@ -296,7 +310,8 @@ def test_an_interrupted_run_stops_and_leaves_torch_as_it_was(monkeypatch):
     torch.set_num_threads(2)
     with pytest.raises(KeyboardInterrupt):
         emulate(a, b, tile=(128, 256, 64), policy="data_parallel")
-    assert torch.get_num_threads() == 2
+    with ThreadPoolExecutor(1) as later:
+        assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 2
     torch.set_num_threads(threads)
     assert len(instructions) < 400  # of 800
 
@@ -331,6 +346,7 @@ def test_only_a_long_run_shows_progress(monkeypatch):
         ),
         (lambda a: emulate(a, a, polcy="gang"), TypeError, "polcy"),
         (lambda a: emulate(a.to("meta"), a.to("meta")), ValueError, "meta"),
+        (lambda a: emulate(a, a, out=a.float().requires_grad_()), ValueError, "gradients"),
         (lambda a: TensorCore(0, 13), ValueError, "products"),
         (lambda a: TensorCore(32, 13, 24), ValueError, "sum_bits"),
         (lambda a: TensorCore(32, 13, rounding="up"), ValueError, "toward_zero"),

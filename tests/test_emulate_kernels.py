@@ -38,6 +38,8 @@ MODELS = {
     "hopper-bf16": ("hopper", BF16),
     "ampere-tf32": ("ampere", FP32),
     "own-core": (TensorCore(5, 9, 12, "nearest"), FP16),
+    "own-wide-core": (TensorCore(16, 25, rounding="nearest"), BF16),
+    "own-coarse-core": (TensorCore(32, 13, 1), E5M2),
     "fp32": ("fp32", FP32),
     "e5m2-truncated": (Accumulator(E5M2, "toward_zero"), E5M2),
     "e4m3-truncated": (Accumulator(E4M3, "toward_zero"), BF16),
@@ -88,6 +90,12 @@ def test_the_kernel_promotes_and_scales(through_kernel, name):
     for more in {"promotion_interval": 48}, {"scale_a": torch.rand(5, 2)}:
         c, _ = through_kernel(a, b, model, **options, **more)
         assert_same_bits(c, emulate(a, b, model, **options, **more))
+
+
+def test_masking_declines_operands_that_its_scaling_would_spoil(through_kernel):
+    a, b = torch.tensor([[1, -(2.0**-100)]]).to(BF16), torch.ones(2, 1, dtype=BF16)
+    c, _ = through_kernel(a, b, Accumulator(FP16, "toward_zero", fused=True), out_dtype=FP32)
+    assert c == 1 - 2**-11
 
 
 def test_the_kernel_covers_a_piece_of_several_patches(through_kernel):

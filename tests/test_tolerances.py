@@ -44,12 +44,13 @@ def test_no_right_result_is_refused(kind, dtype, model, k, policy, workers, out_
     a, b = operands(kind, 24, 24, k, dtype)
     schedule = streamk.schedulers.schedule(24, 24, k, (16, 16, 128), workers, policy)
     c = emulate(a, b, model, schedule=schedule, out_dtype=out_dtype, **options)
-    if dtype != FP32:  # on the CPU, assert_close expects true FP32
-        assert_close(c, a, b, schedule=schedule, **options)
+    assert_close(c, a, b, schedule=schedule, **options)
     del options["reduction"]
     options.update(workers_per_tile=schedule.units["rank"].max() + 1, tf32=dtype == FP32)
     assert is_within(c, a, b, magnitude=magnitudes(a, b), **options)
-    assert is_within(c, a, b, magnitude=magnitudes(a, b).total, **options)
+    # The magnitude alone does not show a product that dominates one of many chains.
+    if kind != "attention sink" or dtype.itemsize > 1 or options["fast_accum"]:
+        assert is_within(c, a, b, magnitude=magnitudes(a, b).total, **options)
     assert is_within(c, a, b, magnitude=magnitudes(a, b).total, worst_case=True, **options)
 
 
@@ -61,13 +62,20 @@ def test_promoted_fp8_is_accepted_at_great_depth(kind):
 
 
 def test_only_the_worst_case_holds_when_every_product_is_dropped():
-    a, b = torch.full((1, 128), 1.875), torch.ones(128, 1)
-    a[0, 0], b[0, 0] = 128, 128
+    a, b = torch.full((1, 4096), 1.875), torch.ones(4096, 1)
+    a[:, ::128], b[::128] = 128, 128
     a, b = a.to(E4M3), b.to(E4M3)
     c = emulate(a, b, out_dtype=FP32)
-    assert c == 2**14
+    assert c == 32 * 2**14
     assert not is_within(c, a, b, magnitude=magnitudes(a, b))
     assert_close(c, a, b, worst_case=True)
+
+
+@pytest.mark.parametrize("fast_accum", [False, True])
+def test_one_dominant_product_is_allowed_for(fast_accum):
+    a, b = operands("attention sink", 24, 24, 256, E4M3)
+    options = {"policy": "data_parallel", "fast_accum": fast_accum, "out_dtype": FP32}
+    assert_close(emulate(a, b, **options), a, b, **options)
 
 
 def test_fast_accumulation_does_not_pass_for_promoted():
@@ -170,7 +178,9 @@ def test_the_tolerance_follows_its_inputs():
     assert atol(k=64) < atol(longest_unit=512) < atol() < atol(workers_per_tile=8)
     assert atol(workers_per_tile=8) < atol(workers_per_tile=8, partial_dtype=BF16)
     assert atol() < atol(dtype=E4M3) < atol(dtype=E4M3, fast_accum=True)
-    with pytest.raises(ValueError, match="magnitude"):
-        atol(magnitude=-1.0)
+    assert atol(magnitude=torch.ones(2, dtype=FP16)).tolist() == [atol()] * 2
+    for wrong in -1.0, math.nan, torch.tensor([1, math.inf]), None:
+        with pytest.raises((ValueError, TypeError), match="magnitude"):
+            atol(magnitude=wrong)
     with pytest.raises(ValueError, match="workers_per_tile"):
         atol(workers_per_tile=0)

@@ -101,12 +101,13 @@ def _time_emulate(shape: Shape, setup: Emulating, device: torch.device) -> Resul
     def narrow() -> timing.Operands:
         return tuple(each.to(dtype) for each in wide())
 
-    def call(a: Any, b: Any) -> Any:
-        return emulate(a, b, model, policy="data_parallel", progress=False)
+    def call(a: Any, b: Any, **options: Any) -> Any:
+        return emulate(a, b, model, policy="data_parallel", progress=False, **options)
 
     a, b = first = narrow()
-    on_cpu = call(a[-16:].cpu(), b[:, -16:].cpu())
-    torch.testing.assert_close(call(a, b)[-16:, -16:].cpu(), on_cpu, rtol=0, atol=0)
+    corner = call(a, b, out_dtype=torch.float32)[-16:, -16:].cpu()
+    on_cpu = call(a[-16:].cpu(), b[:, -16:].cpu(), out_dtype=torch.float32)
+    torch.testing.assert_close(corner, on_cpu, rtol=0, atol=0)
     ours = timing.Contender("streamk", call, first, narrow)
     peer = timing.Contender("FP32 torch.mm", torch.mm, wide(), wide)
     with allowing_tf32(False):

@@ -47,7 +47,8 @@ class Arithmetic:
     @property
     def is_plain_fp32(self) -> bool:
         """Whether an instruction is FP32's own fused multiply-add."""
-        return self.fused and self.rounding == Rounding.to(dtypes.FP32, nearest=True)
+        is_fused_accumulator = self.aligned_bits is None and self.fused
+        return is_fused_accumulator and self.rounding == Rounding.to(dtypes.FP32, nearest=True)
 
     @property
     def working_dtype(self) -> torch.dtype:

@@ -59,6 +59,8 @@ def emulate(
     plan = direct.planned(call, card, planning, emulated=True)
     problem, arithmetic = plan.problem, Arithmetic.of(model, plan, promotion_interval)
     if (out := options.get("out")) is not None:
+        if out.requires_grad:
+            raise ValueError("out cannot be a tensor that requires gradients")
         direct.claim(out, inputs)
 
     inputs = reshaped(inputs, call)

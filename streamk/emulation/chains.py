@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from ..problem import Problem
 from ..rounding import add_to_odd, exponents, fma, power_of_two, to_integers
 from .arithmetic import Arithmetic
 from .panels import NO_EXPONENT, Panel, panels
+from .threads import serial_threads
 
 # Enough to hide the cost of calling torch, and few enough to stay in the cache.
 _PRODUCTS_AT_ONCE = 2**19
@@ -43,16 +44,12 @@ def multiply(
     def run(units: torch.Tensor) -> torch.Tensor:
         return _Batch(arithmetic, sides, block, units.numpy(), report).sums(chains // len(units))
 
-    # torch's own threads would meet after each small operation, and crawl on a busy machine.
-    threads = torch.get_num_threads()
-    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
-    try:
-        for units, result in zip(batches, pool.map(run, batches), strict=True):
-            sums[units] = result
-    finally:
-        stopped.set()
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)
+    with serial_threads() as pool:
+        try:
+            for units, result in zip(batches, pool.map(run, batches), strict=True):
+                sums[units] = result
+        finally:
+            stopped.set()
     return sums
 
 

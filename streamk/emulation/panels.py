@@ -1,5 +1,6 @@
 """A block's operands, decoded and laid out for either executor of the emulator."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -64,6 +65,7 @@ def _in_pieces(lines: torch.Tensor, side: int, dtype: torch.dtype) -> torch.Tens
 
 
 def _exponents(values: torch.Tensor, element: Dtype) -> torch.Tensor:
-    """A subnormal counts as its format's lowest normal number."""
-    own = exponents(values).clamp_(element.lowest_exponent, 127).to(torch.int32)
+    """A subnormal counts as its format's lowest normal number, and infinity as its largest."""
+    highest = math.frexp(element.largest)[1] - 1
+    own = exponents(values).clamp_(element.lowest_exponent, highest).to(torch.int32)
     return own.masked_fill_(values == 0, NO_EXPONENT)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import dtypes
+from ..arguments import number
 from ..emulation.models import GENERATIONS
 from ..schedulers.space import MAX_DIMENSION, ceil_div, whole_number
 from .sizes import Magnitudes
@@ -69,8 +70,8 @@ def tolerance(
     """
     dtypes.from_torch("out_dtype", out_dtype)
     measured = isinstance(magnitude, Magnitudes)
-    if not isinstance(magnitude, Magnitudes) and bool(torch.as_tensor(magnitude < 0).any()):
-        raise ValueError("magnitude is |A| @ |B|, and cannot be negative")
+    if not isinstance(magnitude, Magnitudes):
+        magnitude = _checked_magnitude(magnitude)
     bound = bound_of_sum(
         k,
         dtype,
@@ -87,6 +88,17 @@ def tolerance(
     rounding += 4 * _FP32_ROUNDOFF
     relative = bound.exact * (1 + rounding) + rounding
     return relative, bound.atol(magnitude) * (1 + rounding) + underflow
+
+
+def _checked_magnitude(magnitude: object) -> float | torch.Tensor:
+    is_tensor = isinstance(magnitude, torch.Tensor)
+    given = magnitude if is_tensor else number("magnitude", magnitude, " or a tensor")
+    wide = torch.as_tensor(given, dtype=torch.float64)
+    if not (wide.isfinite() & (wide >= 0)).all():
+        raise ValueError(
+            "magnitude is |A| @ |B|, so it must be finite and not negative; compute it in FP32"
+        )
+    return wide if is_tensor else float(wide)
 
 
 def bound_of_sum(
@@ -120,14 +132,17 @@ def bound_of_sum(
     if worst_case:
         total = worst
     elif promoted and measured:
-        drift, norm = bias, spread
+        # One product can dominate, and cost its chain the worst loss. The norm is no less than it.
+        drift, norm = bias, worst - bias
     elif promoted:
         # A chain's bias has the sign of its sum, so the biases cancel as the chains do. The first
         # of its four instructions on Hopper has no running sum to be truncated against.
         total = spread / math.sqrt(chains)
         exact = bias * 3 / 4 + total
     else:
-        exact, total = bias, bias + spread / math.sqrt(instructions or 1)
+        total = bias + spread / math.sqrt(instructions or 1)
+        # Without the norm, a dominant product is taken to show in the result.
+        exact, norm = (bias, worst - 2 * bias) if measured else (worst - total, 0.0)
     total += (chains if worst_case else math.sqrt(chains)) * _FP32_ROUNDOFF + tf32 * _TF32_LOSS
     roundoff, underflow = rounding_error(partial_dtype)
     floor = k * _FP32_SMALLEST + (cuts + 1) * underflow

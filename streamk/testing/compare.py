@@ -61,15 +61,15 @@ def assert_close(
         raise ValueError("the residual has been overwritten by c; pass a copy made before the call")
     c = c.reshape(chosen.problem.out.shape)
     # Measuring the chains takes a pass for each, so it is done only where it tightens the bound.
-    measured = (chosen.problem.is_fp8 and chosen.promotes) or partial_dtype != torch.float32
-    bounds = _bounds(chosen, workers_per_tile, partial_dtype, worst_case, measured).to(a.device)
+    by_chain = (chosen.problem.is_fp8 and chosen.promotes) or partial_dtype != torch.float32
+    bounds = _bounds(chosen, workers_per_tile, partial_dtype, worst_case).to(a.device)
     tile_m, tile_n, _ = chosen.tile
     misses, wrong, wrong_tiles = [], 0, set()
     for rows, columns in _blocks(chosen):
         tile_rows = torch.arange(rows.start, rows.stop, device=a.device) // tile_m
         tile_columns = torch.arange(columns.start, columns.stop, device=a.device) // tile_n
         bound = Bound(*bounds[:, tile_rows[:, None], tile_columns])
-        exact, allowed, undecided = expected(chosen.problem, inputs, rows, columns, bound, measured)
+        exact, allowed, undecided = expected(chosen.problem, inputs, rows, columns, bound, by_chain)
         got = c[rows, columns].to(a.device, torch.float64)
         excess = _excess(got, exact, allowed, torch.finfo(c.dtype).max).masked_fill(undecided, 0)
         bad_rows, bad_columns = (excess > 1).nonzero().T
@@ -103,7 +103,6 @@ def _bounds(
     workers_per_tile: int | None,
     partial_dtype: torch.dtype,
     worst_case: bool,
-    measured: bool,
 ) -> torch.Tensor:
     """The fields of each tile's `Bound`."""
     problem, space, units = chosen.problem, chosen.schedule.space, chosen.schedule.units
@@ -125,9 +124,9 @@ def _bounds(
             partial_dtype,
             not chosen.promotes,
             length,
-            chosen.uses_tf32,
+            problem.tf32,
             worst_case,
-            measured,
+            measured=True,
         )
         bounds[:, (partials == count) & (longest == length)] = np.array(bound)[:, None]
     return torch.from_numpy(bounds)

@@ -16,7 +16,7 @@ _FP32_ROUNDOFF, _ = rounding_error(torch.float32)
 
 
 def expected(
-    problem: Problem, inputs: Inputs, rows: slice, columns: slice, bound: Bound, measured: bool
+    problem: Problem, inputs: Inputs, rows: slice, columns: slice, bound: Bound, by_chain: bool
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Part of the output in FP64, and how far each right element may lie from it.
 
@@ -30,7 +30,7 @@ def expected(
             for each in _with_size(inputs.b.T[half], formulas.block_scales_b(problem, inputs, half))
         )
         total = left @ right
-        size = measure(left, right, left_size, right_size) if measured else left_size @ right_size
+        size = measure(left, right, left_size, right_size, by_chain)
         error = bound.exact * total.abs() + bound.atol(size)
         arguments.append(formulas.affine(problem, inputs, total, rows, half))
         error = formulas.affine(problem, inputs._replace(bias=None), error, rows, half).abs()

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..arguments import check_tensor
 from ..dtypes import PROMOTION_INTERVAL
 
 
@@ -19,6 +20,8 @@ class Magnitudes(NamedTuple):
 @torch.no_grad()
 def magnitudes(a: torch.Tensor, b: torch.Tensor) -> Magnitudes:
     """A `magnitude` for `tolerance` that is tighter, and safer, than |A| @ |B| alone."""
+    check_tensor("a", a)
+    check_tensor("b", b)
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
         raise ValueError(
             f"a and b must be (M, K) and (K, N), not {tuple(a.shape)}, {tuple(b.shape)}"
@@ -33,13 +36,22 @@ def aligned_size(operand: torch.Tensor) -> torch.Tensor:
 
 
 def measure(
-    left: torch.Tensor, right: torch.Tensor, left_size: torch.Tensor, right_size: torch.Tensor
+    left: torch.Tensor,
+    right: torch.Tensor,
+    left_size: torch.Tensor,
+    right_size: torch.Tensor,
+    by_chain: bool = True,
 ) -> Magnitudes:
-    total, drift, peak = left.new_zeros((3, len(left), right.shape[1]))
+    """`by_chain` takes a pass for each. Without it, their figures are the most they can be."""
+    norm = (left_size.square() @ right_size.square()).sqrt_()
+    if not by_chain:
+        total = left_size @ right_size
+        return Magnitudes(total, norm, total, total)
+    total, drift, peak = left.new_zeros((3, *norm.shape))
     for start in range(0, len(right), PROMOTION_INTERVAL):
         chain = slice(start, start + PROMOTION_INTERVAL)
         drift += (left[:, chain] @ right[chain]).abs_()
         share = left_size[:, chain] @ right_size[chain]
         total += share
         torch.maximum(peak, share, out=peak)
-    return Magnitudes(total, (left_size.square() @ right_size.square()).sqrt_(), drift, peak)
+    return Magnitudes(total, norm, drift, peak)

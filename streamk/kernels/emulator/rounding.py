@@ -35,6 +35,8 @@ def to_integers(x, nearest: tl.constexpr):
 @triton.jit
 def rounded(x, rounding: tl.constexpr):
     last_place = tl.maximum(exponents(x), rounding.lowest_exponent) - rounding.fraction_bits
+    farthest: tl.constexpr = x.dtype.exponent_bias - 1
+    last_place = tl.minimum(tl.maximum(last_place, -farthest), farthest)
     whole = to_integers(x * power_of_two(-last_place, x.dtype), rounding.nearest)
     value = whole * power_of_two(last_place, x.dtype)
     limit = tl.where(tl.abs(x) == float("inf"), rounding.infinity, rounding.overflow).to(x.dtype)

@@ -17,9 +17,6 @@ from ...schedulers.space import MAX_DIMENSION, ceil_div
 from .. import build
 from .kernel import Side, streamk_emulator
 
-# An operand that scaling makes inexact is below 2^-66. Times one up to this, it truncates to zero.
-_LARGEST_MASKED_OPERAND = 2.0**40
-
 
 @dataclass(frozen=True)
 class Masking:
@@ -43,12 +40,15 @@ class Masking:
     def scale_up(self) -> float:
         return 2.0**self.shift
 
-    def serves(self, left: torch.Tensor, right: torch.Tensor) -> bool:
+    def scale_down(self, left: torch.Tensor, right: torch.Tensor) -> bool:
+        """In place. False if that spoilt a value, or if the sums could overflow."""
         # A truncated sum stops growing once its last place exceeds every product.
-        growth = 2.0 ** (self.rounding.fraction_bits + 2)
-        peaks = torch.stack([left.abs().max(), right.abs().max()]).tolist()
-        fits = peaks[0] * peaks[1] * growth <= self.rounding.largest
-        return fits and max(peaks) <= _LARGEST_MASKED_OPERAND
+        reach = left.abs().max().double() * right.abs().max() * (4 << self.rounding.fraction_bits)
+        serves = reach <= self.rounding.largest
+        for values, shift in (left, self.shift // 2), (right, self.shift - self.shift // 2):
+            before = values.clone()
+            serves &= (values.mul_(2.0**-shift) * 2.0**shift == before).all()
+        return bool(serves)
 
 
 @dataclass(frozen=True)
@@ -132,9 +132,7 @@ def _prepare(
     if truncates and not torch.version.hip:
         masking = Masking(arithmetic.rounding)
         sides = panels(arithmetic, torch.float32, problem, inputs, block)
-        if masking.serves(sides[0].values, sides[1].values):
-            sides[0].values.mul_(2.0 ** -(masking.shift // 2))
-            sides[1].values.mul_(2.0 ** (masking.shift // 2 - masking.shift))
+        if masking.scale_down(sides[0].values, sides[1].values):
             return Variant(arithmetic, problem.has_block_scales, masking), sides
     variant = Variant(arithmetic, problem.has_block_scales)
     return variant, panels(arithmetic, variant.dtype, problem, inputs, block)
