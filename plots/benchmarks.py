@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FixedLocator, NullLocator
+from matplotlib.ticker import FixedLocator, LogLocator, NullLocator
 
 from streamk.bench.results import Source, Timing, read_results
 
@@ -81,6 +81,8 @@ def intensity(
     ax.set(xscale="log", xlabel="arithmetic intensity (operations a byte)")
     margin = max(1.5, np.sqrt(20 * x.min() / x.max()))  # so that a power of ten is in sight
     ax.set_xlim(x.min() / margin, x.max() * margin)
+    if x.max() < 100 * x.min():
+        ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     ax.xaxis.set_major_formatter("{x:,g}")
     ax.xaxis.set_minor_formatter("")
     _scale_speedups(ax, "y", [*got, *best])

@@ -80,7 +80,8 @@ def series(index: int) -> dict[str, Any]:
 def short(name: object) -> str:
     """A name of the user's, on one line and of a length that leaves room for the figure."""
     text = " ".join(str(name).split())
-    return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 1] + "…"
+    half = _LONGEST_NAME // 2
+    return text if len(text) <= _LONGEST_NAME else f"{text[:half]}…{text[1 - half :]}"
 
 
 def counted(count: int, noun: str) -> str:

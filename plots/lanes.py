@@ -12,6 +12,7 @@ from matplotlib.patches import Patch, Rectangle
 from numpy.typing import NDArray
 
 from streamk.schedulers import Schedule, Trace
+from streamk.schedulers.table import gatherers
 
 from .canvas import (
     IDLE,
@@ -26,17 +27,18 @@ from .canvas import (
 Key = dict[str, Artist]  # a legend's entries
 
 # Cool and of middling lightness, so that the warm, the dark and the idle all stand out from them.
+# Any two stay apart under protanopia, deuteranopia and tritanopia.
 _TILE_COLOURS = to_rgba_array(
     [
-        "#5B9BD5",
-        "#A9D6EE",
-        "#4FB0A0",
-        "#B9B4E3",
-        "#4C92C3",
-        "#A5DBC6",
-        "#8487CC",
-        "#7CC3E0",
-        "#6F9FA8",
+        "#4C7DCE",
+        "#9CA3B7",
+        "#64AF70",
+        "#C3D4F3",
+        "#8873A8",
+        "#90E19D",
+        "#C9A2F3",
+        "#64866E",
+        "#53DEBA",
     ]
 )
 _EPILOGUE = "#FFD23F"
@@ -46,13 +48,15 @@ _MOST_LINKS = 24
 _MOST_LABELS = 200
 
 
-def draw_planned(ax: Axes, schedule: Schedule, span: float) -> Key:
+def draw_planned(ax: Axes, schedule: Schedule, reduction: str, span: float) -> Key:
     """Each worker's units end to end, on an axis of `span` steps."""
     units, totals = schedule.units, schedule.steps_per_worker
-    worker, parent, steps = units["worker"], units["parent"], units["k_end"] - units["k_begin"]
+    worker, steps = units["worker"], units["k_end"] - units["k_begin"]
+    parent = gatherers(schedule, reduction)
     end = np.cumsum(steps) - (np.cumsum(totals) - totals)[worker]
     key = _draw_units(ax, schedule, end - steps, end, span, end.max())
     ax.set_xlabel("time (steps)")
+    whole_ticks(ax.xaxis)
 
     partials = np.flatnonzero(parent >= 0)
     if not len(partials):

@@ -19,10 +19,16 @@ def linear_problem(m: int, n: int, k: int, a: Dtype, b: Dtype) -> Problem:
 
 
 def plan_for(
-    m: int, n: int, k: int, dtype: str = "bf16", gpu: str = "h100", **options: Any
+    m: int,
+    n: int,
+    k: int,
+    dtype: str = "bf16",
+    gpu: str = "h100",
+    any_tile: bool = True,
+    **options: Any,
 ) -> Plan:
-    """What `matmul` would run on the named `gpu`. Nothing runs, so a pinned tile may be any."""
+    """What `matmul` would run on the named `gpu`. With `any_tile`, no kernel need have the tile."""
     m, n, k = (whole_number(*pair, 1, MAX_DIMENSION) for pair in (("m", m), ("n", n), ("k", k)))
     element = dtype_named(dtype)
     problem = linear_problem(m, n, k, element, element)
-    return make_plan(problem, gpus.named(gpu), Options(**options), emulated=True)
+    return make_plan(problem, gpus.named(gpu), Options(**options), emulated=any_tile)

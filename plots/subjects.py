@@ -29,9 +29,13 @@ def describe_space(schedule: Schedule) -> str:
     )
 
 
+def name_of(schedule: Schedule, name: str | None) -> str:
+    return short(schedule.policy if name is None else name)
+
+
 def describe_balance(schedule: Schedule, name: str | None = None) -> str:
     return (
-        f"{short(name or schedule.policy)} on {counted(schedule.workers, 'worker')}: "
+        f"{name_of(schedule, name)} on {counted(schedule.workers, 'worker')}: "
         f"{counted(int(schedule.steps_per_worker.max()), 'step')}, "
         f"{schedule.efficiency:.1%} efficient"
     )

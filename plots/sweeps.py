@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -22,6 +23,7 @@ _POLICIES = {
     "efficiency": ("data_parallel", "stream_k"),
     "time": ("data_parallel", "stream_k", "hybrid", "auto"),
 }
+_MARKS = 8
 _DASHES = ("-", "-", "--", ":", "-.")
 
 
@@ -66,7 +68,7 @@ def sweep(
             "tile": tile,
             "workers": workers,
         }
-        return plan_for(dtype=dtype, gpu=gpu, **call)
+        return plan_for(dtype=dtype, gpu=gpu, any_tile=metric != "time", **call)
 
     largest = plan(sizes[-1], "auto")
     if metric == "efficiency":
@@ -77,8 +79,9 @@ def sweep(
     key: list[tuple[Artist, str]] = []
     for index, (policy, values) in enumerate(zip(chosen, lines, strict=True)):
         # Policies often agree, so each line has its own dashes, and its marks at other sizes.
-        every = max(len(sizes) // 8, 1)
-        marks: dict[str, Any] = {"ms": 4.5, "markevery": (index * every // len(chosen), every)}
+        places = (np.arange(_MARKS) + index / len(chosen)) / _MARKS
+        marked = np.searchsorted(sizes, sizes[0] + places * (sizes[-1] - sizes[0]))
+        marks: dict[str, Any] = {"ms": 4.5, "markevery": np.unique(marked)}
         (line,) = ax.plot(sizes, values, ls=_DASHES[index % len(_DASHES)], **series(index), **marks)
         name = policy if isinstance(policy, str) else plan(sizes[0], policy).policy
         key.append((line, short(name)))

@@ -10,9 +10,9 @@ from streamk.kernel_shapes import ReferenceShape
 from streamk.plans import Plan
 from streamk.schedulers import Trace
 
-from .canvas import add_legend, panels, set_title, short, whole_ticks
+from .canvas import add_legend, panels, set_title, short
 from .lanes import Key, draw_measured, draw_planned
-from .subjects import Subject, describe_balance, describe_space, schedule_of
+from .subjects import Subject, describe_balance, describe_space, name_of, schedule_of
 
 
 def timeline(subject: Subject, ax: Axes | None = None) -> Figure:
@@ -61,7 +61,8 @@ def measured(trace: Trace, axes: Iterable[Axes] | None = None) -> Figure:
         raise ValueError("the trace's main loops took no time")
     figure, (upper, lower) = panels(axes, 2, _height(schedule.workers, 2) + 0.3)
     span = max(_finish(trace), _finish(schedule) * step)
-    key = _draw(upper, schedule, span / step) | _draw(lower, trace, span)
+    key = draw_planned(upper, schedule, trace.reduction, span / step)
+    key |= draw_measured(lower, trace, span)
     pace = f"{_finish(schedule) * step:,.1f} µs at {step:.3g} µs a step"
     set_title(upper, describe_space(schedule), f"{describe_balance(schedule)}; {pace}")
     set_title(lower, _describe(trace, None))
@@ -90,15 +91,17 @@ def _height(workers: int, count: int) -> float:
 
 def _finish(subject: Subject) -> float:
     if isinstance(subject, Trace):
-        return float(subject.times["end"].max())
+        if not subject.duration:
+            raise ValueError("the trace took no time")
+        return subject.duration
     return float(schedule_of(subject).steps_per_worker.max())
 
 
 def _draw(ax: Axes, subject: Subject, span: float) -> Key:
     if isinstance(subject, Trace):
         return draw_measured(ax, subject, span)
-    whole_ticks(ax.xaxis)
-    return draw_planned(ax, schedule_of(subject), span)
+    reduction = subject.reduction if isinstance(subject, Plan) else "fixup"
+    return draw_planned(ax, schedule_of(subject), reduction, span)
 
 
 def _describe(subject: Subject, name: str | None) -> str:
@@ -107,7 +110,7 @@ def _describe(subject: Subject, name: str | None) -> str:
         times, finish = subject.times, _finish(subject)
         multiplying = (times["multiplied"] - times["begin"]).sum() / (finish * schedule.workers)
         return (
-            f"{short(name or schedule.policy)} measured on {short(subject.device)}: "
+            f"{name_of(schedule, name)} measured on {short(subject.device)}: "
             f"{finish:,.1f} µs, {multiplying:.1%} of it in main loops"
         )
     text = describe_balance(schedule, name)

@@ -77,6 +77,14 @@ def rows_of_units(schedule: Schedule) -> Ints:
     return np.where(later, int(worker.max(initial=-1)) + np.cumsum(later), worker)
 
 
+def gatherers(schedule: Schedule, reduction: str) -> Ints:
+    """For each unit, the one that takes its partial, or -1. Atomics go straight to the finisher."""
+    parent = found = schedule.units["parent"].astype(np.int64)
+    while reduction == "atomic" and (onward := (found >= 0) & (parent[found] >= 0)).any():
+        found = np.where(onward, parent[found], found)
+    return found
+
+
 def check_reduction(reduction: object) -> None:
     if reduction not in REDUCTIONS:
         raise ValueError(f"unknown reduction {reduction!r}; choose {' or '.join(REDUCTIONS)}")

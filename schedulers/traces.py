@@ -14,6 +14,7 @@ from .coverage import FIELDS
 from .drafts import drafting
 from .schedules import Schedule
 from .space import checked_space
+from .table import check_reduction
 
 MOMENTS = ("begin", "multiplied", "gathered", "end")
 TIMES = np.dtype([(name, np.float64) for name in MOMENTS])
@@ -22,7 +23,7 @@ _FORMAT = 1
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Trace:
-    """`times` has a row for each of `schedule.units`, in microseconds.
+    """`times` has a row for each of `schedule.units`, in microseconds from the first `begin`.
 
     A unit's main loop runs from `begin` to `multiplied`. Until `gathered` it waits for partials and
     adds them. Until `end` it runs the epilogue, or publishes its own partial.
@@ -31,9 +32,13 @@ class Trace:
     schedule: Schedule
     times: NDArray[Any]
     device: str
+    reduction: str
 
-    def __init__(self, schedule: Schedule, times: ArrayLike, device: str) -> None:
+    def __init__(
+        self, schedule: Schedule, times: ArrayLike, device: str, reduction: str = "fixup"
+    ) -> None:
         """`times` is a row of the four moments for each unit, or a structured array of them."""
+        check_reduction(reduction)
         given = np.asarray(times)
         if given.dtype.names:
             given = np.stack([given[name] for name in MOMENTS], axis=-1)
@@ -45,8 +50,10 @@ class Trace:
         if not ordered.all():
             unit = int(ordered.argmin())
             raise ValueError(f"the times of unit {unit}, {rows[unit].tolist()}, are not in order")
+        rows -= rows.min(initial=np.inf)
         rows.flags.writeable = False
-        vars(self).update(schedule=schedule, times=rows.view(TIMES)[:, 0], device=str(device))
+        moments = rows.view(TIMES)[:, 0]
+        vars(self).update(schedule=schedule, times=moments, device=str(device), reduction=reduction)
 
     def __repr__(self) -> str:
         return f"<Trace of {self.schedule!r}: {self.duration:.1f} us on {self.device}>"
@@ -54,8 +61,7 @@ class Trace:
     @property
     def duration(self) -> float:
         """From the first unit's start to the last one's end."""
-        times = self.times
-        return float(times["end"].max() - times["begin"].min()) if len(times) else 0.0
+        return float(self.times["end"].max(initial=0))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         schedule, space = self.schedule, self.schedule.space
@@ -66,6 +72,7 @@ class Trace:
             "tile": space.tile,
             "workers": schedule.workers,
             "policy": schedule.policy,
+            "reduction": self.reduction,
             "units": schedule.units[list(FIELDS)].tolist(),
             "times": self.times.tolist(),
         }
@@ -81,7 +88,7 @@ class Trace:
             m, n, k = whole["shape"]
             space = checked_space(m, n, k, whole["tile"])
             schedule = Schedule(space, whole["workers"], str(whole["policy"]), whole["units"])
-            return cls(schedule, whole["times"], whole["device"])
+            return cls(schedule, whole["times"], whole["device"], whole["reduction"])
         except KeyError as error:
             raise ValueError(f"{path} is not a trace of streamk's: it lacks {error}") from error
         except (TypeError, ValueError) as error:

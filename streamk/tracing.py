@@ -7,7 +7,7 @@ import torch
 
 from .calls import plan_with_inputs
 from .schedulers import Trace
-from .schedulers.table import rows_of_units
+from .schedulers.table import gatherers, rows_of_units
 from .schedulers.traces import MOMENTS
 
 
@@ -22,8 +22,8 @@ def trace(a: torch.Tensor, b: torch.Tensor, **options: Any) -> Trace:
     if plan.executor == "reference" or plan.gpu.is_amd or a.is_meta or "gpu" in options:
         raise ValueError("trace runs a kernel, so it needs operands on an NVIDIA GPU, and no gpu=")
     if not plan.schedule.space.steps:
-        return Trace(plan.schedule, [], plan.gpu.name)
-    from .kernels.stamps import LANES  # Triton is needed only here.
+        return Trace(plan.schedule, [], plan.gpu.name, plan.reduction)
+    from .kernels.stamps import GATHERED, LANES, MULTIPLIED  # Triton is needed only here.
     from .launch import Launch
 
     rows = rows_of_units(plan.schedule)
@@ -35,4 +35,8 @@ def trace(a: torch.Tensor, b: torch.Tensor, **options: Any) -> Trace:
     launch(inputs, out)
     # A unit has passed a moment when the last of its warp groups has.
     nanoseconds = stamps.amax(1).cpu().numpy()[rows]
-    return Trace(plan.schedule, (nanoseconds - np.min(nanoseconds)) / 1000, plan.gpu.name)
+    # The clock may tick between these two in a unit that gathers nothing, which is no wait.
+    alone = ~np.isin(np.arange(len(rows)), gatherers(plan.schedule, plan.reduction))
+    nanoseconds[alone, GATHERED.value] = nanoseconds[alone, MULTIPLIED.value]
+    times = (nanoseconds - np.min(nanoseconds)) / 1000
+    return Trace(plan.schedule, times, plan.gpu.name, plan.reduction)

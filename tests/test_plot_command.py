@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import made_up
@@ -6,17 +7,19 @@ import pytest
 from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
-from streamk.cli import app
+from streamk.cli import app, figures
 from streamk.schedulers import POLICIES, schedule
+from streamk.schedulers.drafts import drafting
 
 PAPER = "-m 384 -n 384 -k 128 --tile 128x128x4 --workers 4"
-INPUTS = {"trace.json", "results.json", "notes.txt"}
+INPUTS = {"trace.json", "other.json", "results.json", "notes.txt"}
 
 
 @pytest.fixture(autouse=True)
 def inputs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    made_up.trace_of(schedule(384, 384, 128, (128, 128, 4), 4)).save("trace.json")
+    for name, workers in ("trace.json", 4), ("other.json", 5):
+        made_up.trace_of(schedule(384, 384, 128, (128, 128, 4), workers)).save(name)
     Path("results.json").write_text(json.dumps(made_up.results()))
     Path("notes.txt").write_text("not JSON")
 
@@ -51,7 +54,7 @@ def test_the_format_follows_the_name(name, start):
         (f"tile-map {PAPER} --policy stream_k", ["3 tiles shared", ""]),
         ("sweep -m 64 -n 64 -k 64 --along k --metric time --dtype fp8", ["K in fp8, each size"]),
         ("timeline trace.json", ["measured on Test GPU"]),
-        ("compare trace.json trace.json", ["measured on Test GPU"] * 2),
+        ("compare trace.json other.json", ["trace.json measured", "other.json measured"]),
         ("measured trace.json", ["72 steps", "measured on Test GPU"]),
         ("speedups results.json --class large", ["by class on Test GPU"]),
         ("intensity results.json", ["intensity on Test GPU"]),
@@ -91,6 +94,7 @@ def test_each_figure_follows_its_flags(arguments, titles, monkeypatch):
         ("load trace.json -m 8", "-m does not apply to a trace"),
         ("sweep --along x", "--along must be m, n or k"),
         ("sweep --metric speed", "unknown metric 'speed'"),
+        ("sweep --metric time --tile 100x100x7", "has no tile (100, 100, 7)"),
         ("sweep trace.json", "sweep reads no file"),
         ("measured", "needs a file: a saved trace"),
         ("measured results.json", "results.json is not a trace"),
@@ -117,3 +121,30 @@ def test_a_failed_save_keeps_the_old_file(monkeypatch):
     result = plot(f"load {PAPER} -o a.png")
     assert (result.exit_code, written(), Path("a.png").read_text()) == (1, {"a.png"}, "old")
     assert "No space left" in result.output
+
+
+def test_a_link_and_a_files_mode_are_kept():
+    Path("a.png").touch(0o600)
+    Path("link.png").symlink_to("a.png")
+    assert plot(f"load {PAPER} -o link.png").exit_code == 0
+    assert Path("link.png").is_symlink()
+    assert Path("a.png").read_bytes().startswith(b"\x89PNG")
+    assert Path("a.png").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_pipe_is_written_and_not_replaced():
+    os.mkfifo("pipe")
+    reader = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
+    with open(reader) as pipe:
+        with drafting(Path("pipe")) as draft:
+            draft.write_text("through")
+        assert pipe.read() == "through"
+    assert Path("pipe").is_fifo()
+
+
+def test_a_long_sweep_keeps_its_first_waves():
+    flags = {"m": 100_000, "n": 4096, "tile": (128, 256, 64), "policy": ["data_parallel"]}
+    (line,) = figures.draw("sweep", [], flags).axes[0].lines
+    drawn = dict(line.get_xydata())
+    assert max(drawn) == 100_000
+    assert drawn[1152] == pytest.approx(100 * 144 / 264)

@@ -1,4 +1,5 @@
 import itertools
+import math
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 
 import streamk
 from streamk import plots
-from streamk.schedulers import POLICIES, schedule
+from streamk.schedulers import POLICIES, Row, encode, schedule
 
 ODD_NAME = r"_$\frac{$ mine"
 
@@ -86,6 +87,35 @@ def test_a_small_timeline_names_its_tiles_and_links_its_partials():
     assert labels == [(f"{row},{column}", worker) for row, column, worker in units]
     links = [segment.tolist() for segment in artist(ax, "links").get_segments()]
     assert links == [[[8, 0], [72, 1]], [[16, 1], [72, 2]], [[24, 2], [72, 3]]]
+
+
+@pytest.mark.parametrize("reduction", ["fixup", "atomic"])
+def test_the_units_marked_as_gathering_are_the_tables(reduction):
+    a, b = torch.empty(128, 8192, device="meta"), torch.empty(8192, 256, device="meta")
+    plan = streamk.plan(a, b, tile=(128, 128, 64), splits=8, workers=16, reduction=reduction)
+    gathers = Row(*encode(plan.schedule, reduction).rows.T).gathers
+    marked = [worker for _, worker in points(plots.timeline(plan).axes[0], "reduction")]
+    assert marked == np.flatnonzero(gathers).tolist()
+    assert len(marked) == (4 if reduction == "fixup" else 2)
+
+
+# Linear RGB as a dichromat sees it: Machado, Oliveira and Fernandes (2009), at severity 1.
+VISIONS = {
+    "normal": np.eye(3),
+    "protan": [[0.152, 1.053, -0.205], [0.115, 0.786, 0.099], [-0.004, -0.048, 1.052]],
+    "deutan": [[0.367, 0.861, -0.228], [0.280, 0.673, 0.047], [-0.012, 0.043, 0.969]],
+    "tritan": [[1.256, -0.077, -0.179], [-0.078, 0.931, 0.148], [0.005, 0.691, 0.304]],
+}
+
+
+@pytest.mark.parametrize("vision", VISIONS)
+def test_tile_colours_stay_apart(vision):
+    rgb = artist(plots.timeline(paper("data_parallel")).axes[0], "units").get_facecolor()[:, :3]
+    seen = (((rgb + 0.055) / 1.055) ** 2.4 @ np.transpose(VISIONS[vision])).clip(0, 1)
+    to_xyz = np.array([[0.434, 0.376, 0.190], [0.213, 0.715, 0.072], [0.018, 0.109, 0.873]])
+    x, y, z = np.cbrt(to_xyz @ seen.T)
+    lab = np.column_stack([116 * y, 500 * (x - y), 200 * (y - z)])
+    assert min(itertools.starmap(math.dist, itertools.combinations(lab, 2))) > 15
 
 
 def test_a_comparison_has_one_time_axis():

@@ -9,7 +9,7 @@ from streamk.bench.shapes import read_shapes
 def read(tmp_path):
     def cases(text, encoding="utf-8"):
         (tmp_path / "shapes.csv").write_bytes(text.encode(encoding))
-        found = read_shapes(tmp_path / "shapes.csv")
+        found = read_shapes(tmp_path / "shapes.csv").cases.values()
         return [(*shape, setup.a.name, setup.b.name, setup.layout) for shape, setup in found]
 
     return cases
@@ -26,6 +26,8 @@ def read(tmp_path):
         '"Sizes, m, n, k",,\n,,\n m , "n", k ,,\n\n16.0, "4,096", 512 ,,\n,,\n',
         'note,m,n,k\nAttention,,,\n"two\nlines",16,4.096E+03,512\nTotal,16,4096,512\n',
         "m,n,k,dtype,layout\n# 1,2,3\n16,4096,512\nm,n,k,dtype,layout\n",
+        '# sizes are, m, n, k\nm,n,k,dtype\n# Llama, "big" layers\n# note,"big\n16,4096,512\n',
+        "layer,m,n,k\ntotal_proj,16,4096,512\nqkv Total,16,4096,512\nTotals,32,8192,1024\n",
         "id;m;n;k;DType;Layout\n#1;16;4.096,0;512;torch.bfloat16;rc\n",
     ],
 )
@@ -41,6 +43,7 @@ def test_each_row_has_its_dtype_and_layout(read):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
+        ("1;2;3", "its cells are not parted by ','"),
         ("1,2", "k is missing"),
         ("#N/A,2,3", "m must be a whole number from 1 to 2,147,352,576, not '#N/A'"),
         ("1,-2,3", "n must be a whole number"),
@@ -67,6 +70,7 @@ def test_a_bad_row_is_named_by_its_line(read, row, message):
         ("m,n\n1,2\n", "utf-8", "no header"),
         ("m,n,k\n1,2,3\n", "utf-16", "saved as UTF-8"),
         ("m,n,k\n,,\n", "utf-8", "no shapes"),
+        ("layer,m,n,k\nup,1,2,3\ndown;4;5;6\n", "utf-8", "line 3: its cells are not parted"),
         ("m,n,k,M\n1,2,3,4\n", "utf-8", "line 1: two columns are named m"),
         ("m;n;k\n1;4,000;3\n", "utf-8", "line 2: n is '4,000', which may be a decimal"),
     ],

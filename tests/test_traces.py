@@ -14,13 +14,14 @@ import streamk
 from streamk import schedulers
 from streamk.cli import app
 from streamk.schedulers import Trace
+from streamk.schedulers.table import gatherers, rows_of_units
 
 
 @pytest.fixture
 def trace():
     schedule = schedulers.schedule(384, 384, 128, (128, 128, 4), workers=4, policy="stream_k")
     times = np.arange(4 * len(schedule.units)).reshape(-1, 4) / 3
-    return Trace(schedule, times, "a card")
+    return Trace(schedule, 1000 + times, "a card", "atomic")
 
 
 def test_a_saved_trace_loads_whole(trace, tmp_path):
@@ -28,7 +29,8 @@ def test_a_saved_trace_loads_whole(trace, tmp_path):
     loaded = Trace.load(tmp_path / "trace.json")
     assert np.array_equal(loaded.times, trace.times)
     assert np.array_equal(loaded.schedule.units, trace.schedule.units)
-    assert repr(loaded) == repr(trace)
+    assert (repr(loaded), loaded.reduction) == (repr(trace), "atomic")
+    assert loaded.times["begin"][0] == 0
     assert [path.name for path in tmp_path.iterdir()] == ["trace.json"]
 
 
@@ -85,9 +87,12 @@ def test_the_kernels_record_each_unit_in_its_place(executor, policy, reduction):
     assert times["begin"].min() == 0 < trace.duration < 1e8
     same_worker = np.diff(units["worker"]) == 0
     assert (times["begin"][1:] >= times["end"][:-1])[same_worker].all()
+    rows = schedulers.encode(trace.schedule, reduction).rows[rows_of_units(trace.schedule)]
+    alone = schedulers.Row(*rows.T).gathers == 0
+    assert (times["gathered"] == times["multiplied"])[alone].all()
     # Some clocks tick only once a microsecond.
-    gatherers = units["parent"][units["parent"] >= 0]
-    assert (times["end"][gatherers] + 2 >= times["multiplied"][units["parent"] >= 0]).all()
+    parent = gatherers(trace.schedule, reduction)
+    assert (times["end"][parent] + 2 >= times["multiplied"])[parent >= 0].all()
 
 
 @pytest.mark.parametrize("name", ["hopper", "portable"])

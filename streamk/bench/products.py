@@ -95,7 +95,8 @@ class Product:
 
 
 def _scaled_mm(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: None) -> torch.Tensor:
-    return torch._scaled_mm(a, b.T.contiguous().T, scale_a, scale_b, out_dtype=torch.bfloat16)
+    a, b = a.contiguous(), b.T.contiguous().T
+    return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=torch.bfloat16)
 
 
 def _cast_and_mm(a: Any, b: Any, *_: Any) -> torch.Tensor:

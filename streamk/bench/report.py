@@ -32,9 +32,8 @@ def to_json(results: dict[str, list[Result]], seed: int, device: torch.device) -
 
 
 def to_table(results: dict[str, list[Result]]) -> Table:
-    table = Table("class", "peer", box=None, caption="speed-up: the peer's time over ours")
-    for heading in ("shapes", "speed-up", "worst", "at MxNxK"):
-        table.add_column(heading, justify="right")
+    table = _table(("class", "peer"), ("shapes", "speed-up", "worst", "at MxNxK"))
+    table.caption = "speed-up: the peer's time over ours"
     for name, members in results.items():
         worst = min(members, key=lambda result: result.speedup)
         figures = str(len(members)), f"{_mean(members):.2f}", f"{worst.speedup:.2f}"
@@ -45,12 +44,23 @@ def to_table(results: dict[str, list[Result]]) -> Table:
 
 def to_rows(results: list[Result]) -> Table:
     """A row for each shape."""
-    table = Table("MxNxK", "dtype", "layout", "policy", box=None)
-    for heading in ("our us", "peer us", "speed-up"):
-        table.add_column(heading, justify="right")
+    table = _table(("MxNxK", "dtype", "layout", "policy"), ("our us", "peer us", "speed-up"))
     for each in results:
         figures = f"{each.ours_us:,.1f}", f"{each.peer_us:,.1f}", f"{each.speedup:.2f}"
         table.add_row(_sizes(each), each.dtype, each.layout, each.policy, *figures)
+    return table
+
+
+def _table(left: tuple[str, ...], right: tuple[str, ...]) -> Table:
+    """In a narrow terminal, cells fold and lose nothing. The shape stays on one line."""
+    table = Table(box=None, collapse_padding=True, pad_edge=False)
+    for heading in left + right:
+        table.add_column(
+            heading,
+            justify="left" if heading in left else "right",
+            overflow="fold",
+            no_wrap="MxNxK" in heading,
+        )
     return table
 
 

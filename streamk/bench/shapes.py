@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
+from typing import NamedTuple
 
 from ..dtypes import dtype_named
 from ..schedulers.space import MAX_DIMENSION
@@ -16,8 +17,10 @@ _SIZES = ("m", "n", "k")
 _COLUMNS = (*_SIZES, "dtype", "layout")
 _DELIMITERS = ",;\t|"
 _LAST_HEADER_LINE = 200
-# A first cell that begins a comment, or a row of totals. #N/A is neither.
-_ASIDE = re.compile(r"# |(sub|grand )?total:?$|sum:?$", re.IGNORECASE)
+_COMMENT = "# "  # with the space, since #N/A is a bad size
+_TOTALS = re.compile(r"\b(sub)?totals?\b|^sum:?$", re.IGNORECASE)
+# Three sizes in one cell are a row with another delimiter, and not a title.
+_RUN_TOGETHER = re.compile(rf"\d+(?:[{_DELIMITERS} ]+\d+){{2}}")
 # The mark between thousands, if there is one, differs from the decimal mark.
 _NUMBER = re.compile(
     r"\+?(?P<whole>[1-9]\d*|[1-9]\d{0,2}(?P<mark>[,.'\u2019_\s])\d{3}(?:(?P=mark)\d{3})*)"
@@ -25,25 +28,38 @@ _NUMBER = re.compile(
 )
 
 
-def read_shapes(path: Path) -> list[tuple[Shape, Setup]]:
+class Shapes(NamedTuple):
+    cases: dict[int, tuple[Shape, Setup]]  # by line
+    totals: list[int]  # the lines that hold sizes, and were left out as totals
+
+
+def read_shapes(path: Path) -> Shapes:
     """A case for each row under the header, which names m, n and k, and maybe dtype and layout."""
-    lines = io.StringIO(path.read_text("utf-8-sig", errors="replace")).readlines()
+    text = io.StringIO(path.read_text("utf-8-sig", errors="replace"))
+    lines = ["\n" if line.startswith(_COMMENT) else line for line in text]
     start, delimiter, header = _find_header(path, lines)
-    cases = []
+    found = Shapes({}, [])
     for line, cells in _rows(path, lines, start + 1, delimiter):
         row = {name: cell for name, cell in zip(header, cells, strict=False) if name in _COLUMNS}
-        is_header = all(cell.lower() == name for name, cell in row.items())
-        if is_header or not any(row.values()) or _ASIDE.match(next(filter(None, cells))):
+        first = next(filter(None, cells), "")
+        if first.startswith(_COMMENT):
             continue
         try:
-            if any(cells[len(header) :]):
+            if len(cells) == 1 and _RUN_TOGETHER.search(first):
+                raise ValueError(f"its cells are not parted by {delimiter!r}, as the header's are")
+            if all(cell.lower() == name for name, cell in row.items()) or not any(row.values()):
+                continue
+            if _TOTALS.search(first):
+                found.totals.append(line)
+            elif any(cells[len(header) :]):
                 raise ValueError(f"it has {len(cells)} cells, and the header has {len(header)}")
-            cases.append(_case(row, delimiter))
+            else:
+                found.cases[line] = _case(row, delimiter)
         except ValueError as error:
             raise ValueError(f"{path}, line {line}: {error}") from error
-    if not cases:
+    if not found.cases:
         raise ValueError(f"{path} has no shapes under its header")
-    return cases
+    return found
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:

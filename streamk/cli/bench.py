@@ -2,19 +2,31 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 from rich.console import Console
 from rich.progress import track
 
-from ..bench.classes import CLASSES
+from ..bench.classes import CLASSES, Emulating, Quantizing, Setup, Shape
 from ..bench.shapes import read_shapes
 from ..schedulers.drafts import drafting
 from . import flags
-from .outcomes import check_writable, reporting_errors
+from .outcomes import EXPECTED_ERRORS, check_writable, reporting_errors
+
+if TYPE_CHECKING:
+    import torch
+
+    from ..bench.duel import Result
 
 _OWN_CLASS = "shapes"
+
+
+class _Case(NamedTuple):
+    name: str  # of its class
+    shape: Shape
+    setup: Setup | Quantizing | Emulating
+    origin: str  # for an error to name
 
 
 def bench(
@@ -39,16 +51,15 @@ def bench(
             raise ValueError(f"unknown class {unknown[0]!r}; choose from {', '.join(CLASSES)}")
         check_writable(output, [shapes] if shapes else [])
         cases = [
-            (name, shape, CLASSES[name].setup)
+            _Case(name, shape, CLASSES[name].setup, f"class {name}")
             for name in names
             for shape in CLASSES[name].shapes(name, seed, count)
         ]
         if shapes:
-            cases += [(_OWN_CLASS, *case) for case in read_shapes(shapes)]
+            cases += _own_cases(shapes)
         import torch
 
         from ..bench import report
-        from ..bench.duel import Result, run_case
 
         device = flags.best_device()
         if device.type != "cuda" and set(names) - {"host"}:
@@ -57,13 +68,43 @@ def bench(
             typer.echo(f"Note: {flags.WITHOUT_GPU}", err=True)
         torch.manual_seed(seed)
         results: dict[str, list[Result]] = {}
-        for name, shape, setup in track(cases, "Checking and timing", console=Console(stderr=True)):
-            results.setdefault(name, []).append(run_case(shape, setup, device))
-            # A finished graph's pool is not reused until it is handed back.
-            torch.cuda.empty_cache()
+
+        def save(path: Path) -> None:
+            with drafting(path) as draft:
+                draft.write_text(json.dumps(report.to_json(results, seed, device), indent=1) + "\n")
+
+        try:
+            for case in track(cases, "Checking and timing", console=Console(stderr=True)):
+                result = _run(case, device)
+                results.setdefault(case.name, []).append(result)
+        except BaseException:
+            if results:
+                save(partial := output.with_name(f"{output.stem}.partial.json"))
+                typer.echo(f"The cases that had finished are in {partial}", err=True)
+            raise
         if shapes:
             Console().print(report.to_rows(results[_OWN_CLASS]), "")
         Console().print(report.to_table(results))
-        with drafting(output) as draft:
-            draft.write_text(json.dumps(report.to_json(results, seed, device), indent=1) + "\n")
+        save(output)
     typer.echo(f"Results are in {output}")
+
+
+def _own_cases(path: Path) -> list[_Case]:
+    cases, totals = read_shapes(path)
+    for line in totals:
+        typer.echo(f"Note: {path}, line {line} is left out, as a row of totals", err=True)
+    return [_Case(_OWN_CLASS, *case, f"{path}, line {line}") for line, case in cases.items()]
+
+
+def _run(case: _Case, device: "torch.device") -> "Result":
+    import torch
+
+    from ..bench.duel import run_case
+
+    try:
+        result = run_case(case.shape, case.setup, device)
+    except EXPECTED_ERRORS as error:
+        raise RuntimeError(f"{case.origin}, {'x'.join(map(str, case.shape))}: {error}") from error
+    # A finished graph's pool is not reused until it is handed back.
+    torch.cuda.empty_cache()
+    return result

@@ -40,7 +40,11 @@ def draw(figure: str, files: list[Path], given: dict[str, Any]) -> "Figure":
         return function(*files, **given)
     if files:
         traces = [Trace.load(file) for file in files]
-        return function(traces if figure == "compare" else traces[0])
+        if figure != "compare":
+            return function(traces[0])
+        if len({trace.schedule.policy for trace in traces}) == len(traces):
+            return function(traces)
+        return function(dict(zip(map(str, files), traces, strict=True)))
     call: dict[str, Any] = _DEFAULT_SHAPE | given
     policies = call.pop("policy", None)
     if figure == "sweep":
@@ -92,7 +96,15 @@ def _plans_at_one_tile(policies: list[str], call: dict[str, Any]) -> dict[str, P
 
 
 def _sizes_up_to(last: int) -> list[int]:
-    """A power of two apart, so that they meet the tiles' edges."""
-    stride = max(1 << ((last - 1) // _SWEEP_POINTS).bit_length(), _SWEEP_STRIDE)
-    stride = 1 if last <= 2 * _SWEEP_STRIDE else stride
-    return [*range(stride, last, stride), last]
+    """A power of two apart, so that they meet the tiles' edges.
+
+    The stride grows with the size. A wide one throughout would step over the first waves, where the
+    policies differ most.
+    """
+    sizes, size = [], 0
+    while size < last:
+        reach = min(max(size + 1, _SWEEP_END), last)
+        stride = max(1 << ((reach - 1) // _SWEEP_POINTS).bit_length(), _SWEEP_STRIDE)
+        size += 1 if last <= 2 * _SWEEP_STRIDE else stride
+        sizes.append(min(size, last))
+    return sizes

@@ -1,16 +1,20 @@
 """The flags that describe a product, and the device that runs it."""
 
+import functools
 import re
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..schedulers.space import MAX_DIMENSION
+
 if TYPE_CHECKING:
     import torch
 
-Rows = Annotated[int | None, typer.Option("-m", min=1, help="Rows of the result.")]
-Columns = Annotated[int | None, typer.Option("-n", min=1, help="Columns of the result.")]
-Depth = Annotated[int | None, typer.Option("-k", min=1, help="Length of the sum.")]
+_size = functools.partial(typer.Option, min=1, max=MAX_DIMENSION)
+Rows = Annotated[int | None, _size("-m", help="Rows of the result.")]
+Columns = Annotated[int | None, _size("-n", help="Columns of the result.")]
+Depth = Annotated[int | None, _size("-k", help="Length of the sum.")]
 DtypeName = Annotated[
     str | None, typer.Option(help="fp16, bf16 (the default), fp8 (e4m3), bf8 (e5m2) or fp32.")
 ]

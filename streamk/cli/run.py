@@ -39,6 +39,8 @@ def run(
         from ..bench.products import Product
 
         device = flags.best_device()
+        if trace and device.type != "cuda":
+            raise ValueError("--trace runs a kernel, so it needs an NVIDIA GPU")
         rows, columns, depth = _DEFAULT_SHAPES[device.type]
         shape = m or rows, n or columns, k or depth
         options = {"policy": policy, "reduction": reduction, "workers": workers}
