@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from . import folding, formulas
+from .activations import Activation
 from .dtypes import PROMOTION_INTERVAL
 from .operations import TENSORS, Operation, out_multiplier, tensors_of
 from .refusal import refused
@@ -86,7 +87,11 @@ def _of_matrices(
 
     op = op._replace(bias=None, activation=None)
     if operands := sorted(wanted & {"a", "b"}):
-        grad = grad.to(ctx.dtypes[operands[0]])
+        dtype = ctx.dtypes[operands[0]]
+        if dtype == torch.float16 and grad.dtype != dtype and op.alpha != 1:
+            # It may lie within FP16's range only once alpha has scaled it.
+            grad, op = grad * op.alpha, op._replace(alpha=1.0)
+        grad = grad.to(dtype)
     if "a" in operands:
         found["a"] = _of_left(multiply, op, grad, ctx.is_column_major[0])
     if "b" in operands:
@@ -106,6 +111,14 @@ def _before_activation(multiply: Multiply, op: Operation, grad: torch.Tensor) ->
     with torch.enable_grad():
         total = total if total.requires_grad else total.detach().requires_grad_()
         value = activated(op, total)
+        if (
+            isinstance(op.activation, Activation)
+            and activated(op, total.detach()[:1]).requires_grad
+        ):
+            raise NotImplementedError(
+                "streamk.matmul cannot be differentiated with respect to a tensor that an "
+                "Activation's torch_fn holds; detach it"
+            )
     if not value.requires_grad:
         raise NotImplementedError(
             "streamk.matmul cannot be differentiated through this Activation: "

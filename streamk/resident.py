@@ -49,6 +49,7 @@ def current_stream(device: int) -> int:
 
 
 def current_queue(device: int) -> Queue:
+    """Asking about a capture also gives a new thread the context that TMA descriptors need."""
     stream = current_stream(device)
     if not torch._C._cuda_isCurrentStreamCapturing():
         return stream, 0

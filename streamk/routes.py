@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import is_grad_enabled
 from torch._C import (
+    _are_functorch_transforms_active,
     _is_any_autocast_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
@@ -26,6 +27,7 @@ def is_direct(arguments: Sequence[Any]) -> bool:
         or _is_any_autocast_enabled()
         or _len_torch_dispatch_stack()
         or _is_tracing()
+        or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )
 
@@ -52,13 +54,19 @@ def register_sharding_if_needed(*operands: torch.Tensor) -> None:
 
 def check_transforms(name: str, arguments: Sequence[Any]) -> None:
     """Refuse the derivatives that would otherwise be lost without a word."""
-    if not is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
+    if not is_dynamo_compiling() and _are_functorch_transforms_active():
         raise NotImplementedError(f"streamk.{name} does not run under torch.func's transforms")
     if forward_ad._current_level >= 0:
-        for each in arguments:
-            is_dense = isinstance(each, torch.Tensor) and each.layout == torch.strided
-            if is_dense and forward_ad.unpack_dual(each).tangent is not None:
-                raise NotImplementedError(f"streamk.{name} has no forward-mode derivative")
+        _refuse_tangents(name, arguments)
+
+
+@torch._disable_dynamo
+def _refuse_tangents(name: str, arguments: Sequence[Any]) -> None:
+    """Compiled, it would be given tensors that had lost their tangents."""
+    for each in arguments:
+        is_dense = isinstance(each, torch.Tensor) and each.layout == torch.strided
+        if is_dense and forward_ad.unpack_dual(each).tangent is not None:
+            raise NotImplementedError(f"streamk.{name} has no forward-mode derivative")
 
 
 def autocast_dtype(tensor: object) -> torch.dtype | None:

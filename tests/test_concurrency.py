@@ -137,10 +137,11 @@ def test_stale_partials_are_never_read(gpu_executor, reduction):
     assert job.is_right()
 
 
-def test_new_threads_on_one_stream(gpu_executor):
-    warm = Rounds(gpu_executor, layouts="rC")
+@pytest.mark.parametrize("layouts", ["RC", "rC"])
+def test_new_threads_on_one_stream(gpu_executor, layouts):
+    warm = Rounds(gpu_executor, layouts=layouts)
     warm()
-    jobs = [Rounds(gpu_executor, layouts="rC") for _ in range(2)]
+    jobs = [Rounds(gpu_executor, layouts=layouts) for _ in range(2)]
     outs = [torch.empty(256, 256, device="cuda") for _ in jobs]
 
     def work(job, out):

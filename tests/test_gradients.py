@@ -140,6 +140,14 @@ def test_only_what_the_backward_pass_reads_is_kept():
     assert kept == [b.shape]
 
 
+@pytest.mark.parametrize(("alpha", "incoming"), [(2.0**-12, 32.0), (2.0**12, 2.0**-14)])
+def test_an_fp16_gradient_is_scaled_before_it_is_rounded(alpha, incoming):
+    a, b = torch.ones(4, 8).half().requires_grad_(), torch.ones(8, 2).half()
+    c = streamk.matmul(a, b, alpha=alpha, scale_out=1 / alpha)
+    c.backward(torch.full_like(c, incoming))
+    assert (a.grad == 2 * incoming).all()
+
+
 def leaf(*shape, dtype=BF16):
     return torch.ones(shape).to(dtype).requires_grad_()
 
@@ -152,6 +160,7 @@ def leaf(*shape, dtype=BF16):
         ({"b": leaf(8, 8, dtype=E4M3)}, "b, which is FP8"),
         ({"out_dtype": E4M3}, "its result is FP8"),
         ({"activation": streamk.Activation(None, torch.Tensor.detach)}, "does not follow"),
+        ({"activation": streamk.Activation(None, leaf().mul)}, "torch_fn holds"),
     ],
 )
 def test_a_gradient_is_never_dropped_silently(change, message):
@@ -172,5 +181,15 @@ def test_other_kinds_of_derivative_say_so(call):
     x = torch.ones(4, 4)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         call(forward_ad.make_dual(x, x))
+
+    @torch.compile(backend="eager")
+    def tangent(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(call(forward_ad.make_dual(x, x))[0]).tangent
+
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        tangent(x)
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+        torch.func.grad(lambda y: call(x)[0].sum() * y)(torch.ones(()))
     with pytest.raises(NotImplementedError, match=r"torch\.func"):
         torch.func.grad(lambda x: call(x)[0].sum())(x)

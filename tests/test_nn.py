@@ -116,17 +116,43 @@ def through_safetensors(state):
     ("block", "shape"), [*zip(BLOCKS, [(), (136, 1), (136, 2), (2, 2)], strict=True)]
 )
 def test_a_state_dict_is_plain_and_loads(store, block, shape):
-    layer = Linear(200, 136, dtype=E4M3, block=block)
+    layer = Linear(208, 136, dtype=E4M3, block=block)
     state = store(layer.state_dict())
     assert {key: (each.dtype, each.shape) for key, each in state.items()} == {
-        "weight": (E4M3, (136, 200)),
+        "weight": (E4M3, (136, 208)),
         "weight_scale": (FP32, shape),
         "bias": (FP32, (136,)),
     }
-    blank = convert(nn.Linear(200, 136, device="meta"), E4M3, block=block).to_empty(device="cpu")
+    blank = convert(nn.Linear(208, 136, device="meta"), E4M3, block=block).to_empty(device="cpu")
     blank.load_state_dict(state)
-    x = torch.randn(3, 200)
+    x = torch.randn(3, 208)
     assert torch.equal(blank(x), layer(x))
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+def test_a_checkpoint_loads_in_place(block):
+    source, layer = (Linear(200, 136, dtype=E4M3, block=block) for _ in range(2))
+    for key, own in layer.state_dict().items():
+        own.copy_(source.state_dict()[key])
+    x = torch.randn(3, 200)
+    assert torch.equal(layer(x), source(x))
+
+
+@pytest.mark.parametrize("lacking", ["weight", "weight_scale"])
+def test_a_weight_and_its_scales_load_together(lacking):
+    state = Linear(16, 8, dtype=E4M3).state_dict()
+    del state[lacking]
+    with pytest.raises(RuntimeError, match="only one of weight and weight_scale"):
+        Linear(16, 8, dtype=E4M3).load_state_dict(state, strict=False)
+
+
+def test_a_numbers_scale_is_not_rounded_to_the_default_dtype():
+    torch.set_default_dtype(FP16)
+    try:
+        layer = Linear.from_quantized(torch.ones(8, 16).to(E4M3), 2.0**-30)
+    finally:
+        torch.set_default_dtype(FP32)
+    assert layer.weight_scale == 2.0**-30
 
 
 @pytest.mark.parametrize(("stored", "own"), [(None, E4M3), (E4M3, None), (E5M2, E4M3)])
@@ -182,6 +208,12 @@ def test_a_head_is_known_by_its_name(name):
     assert type(model[name]) is Linear
 
 
+def test_a_head_is_known_inside_a_wrapper():
+    model = nn.ModuleDict({"body": nn.Linear(8, 8), "classifier": nn.Linear(8, 8)})
+    convert(torch.compile(model, backend="eager"), E4M3)
+    assert in_fp8(model) == ["body.weight"]
+
+
 def test_layers_that_share_a_weight_share_its_fp8_form():
     first, second = nn.Linear(8, 8), nn.Linear(8, 8)
     second.weight = first.weight
@@ -202,10 +234,38 @@ def test_layers_that_may_compute_anything_are_left_alone():
         def forward(self, x):
             return 2 * super().forward(x)
 
-    patched = nn.Linear(8, 8)
-    patched.forward = torch.relu
-    model = convert(nn.Sequential(Doubling(8, 8), patched), E4M3)
-    assert [type(each) for each in model] == [Doubling, nn.Linear]
+    patched, marked = nn.Linear(8, 8), nn.Linear(8, 8)
+    patched.forward, marked.weight_scale = torch.relu, None
+    with pytest.warns(UserWarning, match="no plain torch.nn.Linear"):
+        model = convert(nn.Sequential(Doubling(8, 8), patched, marked), E4M3)
+    assert [type(each) for each in model] == [Doubling, nn.Linear, nn.Linear]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda self: self.experts[0].weight,
+        lambda self: sum(each.weight for each in self.experts),
+        lambda self: self.weight_of(self.experts[0]),
+    ],
+)
+def test_a_weight_read_indirectly_is_not_quantised(read):
+    class Mixture(nn.Module):
+        mixed = read
+
+        def __init__(self):
+            super().__init__()
+            self.experts, self.gate = nn.ModuleList([nn.Linear(8, 8)]), nn.Linear(8, 8)
+            nn.init.eye_(self.gate.weight)
+
+        def weight_of(self, layer):
+            return layer.weight
+
+        def forward(self, x):
+            return self.gate(x) @ self.mixed()
+
+    with pytest.warns(UserWarning, match="experts.0"):
+        assert in_fp8(convert(Mixture(), E4M3)) == ["gate.weight"]
 
 
 def test_weights_that_other_code_reads_are_not_quantised():

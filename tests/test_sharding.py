@@ -59,6 +59,8 @@ def check_training(mesh):
 
 @torch.no_grad()
 def check_fp8_layers(mesh):
+    with pytest.raises(ValueError, match="weight of 0 is a DTensor"):
+        streamk.nn.convert(parallel(mlp(), mesh), E4M3)
     x = torch.randn(3, 32)
     for block, activations in ((1, -1), False), ((128, 128), False), ((128, 128), True):
         whole = streamk.nn.convert(mlp(), E4M3, block=block, activations=activations)

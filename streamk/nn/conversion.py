@@ -1,10 +1,8 @@
 """`convert`: a model's linear layers become streamk's, in place."""
 
-import dis
 import fnmatch
 import functools
-import inspect
-import itertools
+import re
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -14,13 +12,15 @@ from torch.nn import Module
 
 from .. import dtypes
 from ..quantization import Block
-from . import weights
+from . import readers, weights
 from .linear import Linear, checked_settings
 
 Model = TypeVar("Model", bound=Module)
 Skip = str | Iterable[str] | Callable[[str, Module], bool] | None
 
 _HEADS = ("head", "output", "classifier", "score")
+# What torch.compile and DistributedDataParallel put before a model's names.
+_WRAPPERS = re.compile(r"^((_orig_mod|module)\.)+")
 
 
 def convert(
@@ -54,21 +54,30 @@ def convert(
         for name, module in modules.items()
         if _is_convertible(module) and module not in skipped
     }
+    if not layers:
+        warnings.warn("the model has no plain torch.nn.Linear left to convert", stacklevel=2)
     for layer, name in layers.items():
         dtypes.from_torch(f"the dtype of {name or 'the layer'}", layer.weight.dtype, dtypes.WIDE)
 
     quantized = {}
     if dtype is not None:
         kept = _heads(model, modules) if skip is None else set()
-        if exposed := (_exposed(modules) - kept) & set(layers):
+        if exposed := (readers.exposed(modules.values()) - kept) & set(layers):
             names = [name for layer, name in layers.items() if layer in exposed]
             warnings.warn(
                 f"{len(names)} layers are left unquantised because other code reads or computes "
                 f"their weights: {', '.join(names[:3])}{', ...' * (len(names) > 3)}",
                 stacklevel=2,
             )
+        kept |= exposed
+        chosen = [layer for layer in layers if layer not in kept]
+        if sharded := [layers[layer] for layer in chosen if hasattr(layer.weight, "device_mesh")]:
+            raise ValueError(
+                f"the weight of {sharded[0] or 'the layer'} is a DTensor; "
+                "quantise a model before you parallelise it"
+            )
         once = functools.cache(lambda weight: weights.from_wide(weight, dtype, block))
-        quantized = {layer: once(layer.weight) for layer in layers.keys() - kept - exposed}
+        quantized = {layer: once(layer.weight) for layer in chosen}
 
     for layer in layers:
         layer.__class__ = Linear
@@ -77,9 +86,13 @@ def convert(
 
 
 def _is_convertible(module: Module) -> bool:
-    """A subclass, or a layer given a forward of its own, may compute anything."""
-    is_plain = type(module) in (torch.nn.Linear, Linear) and "forward" not in vars(module)
-    return is_plain and getattr(module, "weight_scale", None) is None
+    """A subclass, or a layer given a forward or FP8 settings of its own, may compute anything."""
+    if "forward" in vars(module):
+        return False
+    if type(module) is Linear:
+        return module.weight_scale is None
+    is_plain = type(module) is torch.nn.Linear
+    return is_plain and not any(hasattr(module, name) for name in Linear.__annotations__)
 
 
 def _skipped(modules: dict[str, Module], skip: Skip) -> list[Module]:
@@ -105,33 +118,10 @@ def _heads(model: Module, modules: dict[str, Module]) -> set[Module]:
     heads = [
         module
         for name, module in modules.items()
-        if name in _HEADS
+        if _WRAPPERS.sub("", name) in _HEADS
         or name.rpartition(".")[2] == "lm_head"
         or module._parameters.get("weight") in embeddings
     ]
     if callable(declared := getattr(model, "get_output_embeddings", None)):
         heads.append(declared())
     return {inner for head in heads if isinstance(head, Module) for inner in head.modules()}
-
-
-def _exposed(modules: dict[str, Module]) -> set[Module]:
-    """The layers whose weight is used without its scales, or is made anew by a hook."""
-    exposed = {each for each in modules.values() if "weight" not in each._parameters}
-    owners = {kind: _weight_owners(kind) for kind in set(map(type, modules.values()))}
-    for outer in modules.values():
-        if read := owners[type(outer)]:
-            inner = outer.named_modules(remove_duplicate=False)
-            exposed |= {module for name, module in inner if name.rpartition(".")[2] in read}
-    return exposed
-
-
-def _weight_owners(kind: type) -> set[str]:
-    """Each `name` in a `.name.weight` that occurs in the class's forward methods."""
-    owners = set()
-    for base in kind.__mro__:
-        for name, method in vars(base).items():
-            if "forward" in name and inspect.isfunction(method):
-                for first, second in itertools.pairwise(dis.Bytecode(inspect.unwrap(method))):
-                    if first.opname == "LOAD_ATTR" and second.argval == "weight":
-                        owners.add(first.argval)
-    return owners

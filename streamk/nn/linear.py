@@ -157,24 +157,20 @@ class Linear(torch.nn.Linear):
         self._lay_out()
         return self
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.weight_scale is not None and not keep_vars:
-            for key in (f"{prefix}weight", f"{prefix}weight_scale"):
-                destination[key] = destination[key].contiguous()
-
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         """torch would cast a weight into or out of FP8 with no regard for its scales."""
         stored, own = state_dict.get(f"{prefix}weight"), self.weight.dtype
+        scale, errors = state_dict.get(f"{prefix}weight_scale"), rest[-1]
         dtype = stored.dtype if isinstance(stored, torch.Tensor) else own
         if dtype != own and 1 in (dtype.itemsize, own.itemsize):
-            errors = rest[-1]
             errors.append(
                 f"{prefix}weight is {dtype} in the checkpoint and {own} in the model. Load an "
                 "unquantised checkpoint before converting, and an FP8 one after converting alike."
             )
             return
-        scale = state_dict.get(f"{prefix}weight_scale")
+        if self.weight_scale is not None and (stored is None) != (scale is None):
+            errors.append(f"the checkpoint has only one of {prefix}weight and {prefix}weight_scale")
+            return
         if isinstance(scale, torch.Tensor):
             state_dict[f"{prefix}weight_scale"] = scale.float()
         super()._load_from_state_dict(state_dict, prefix, *rest)

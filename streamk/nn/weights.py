@@ -32,14 +32,14 @@ def checked_block(dtype: object, block: Any) -> Block:
 
 def from_wide(weight: torch.Tensor, dtype: torch.dtype, block: Block) -> Quantized:
     values, scale = quantize(weight.detach(), dtype, block)
-    return Quantized(_frozen(values), scale, block)
+    return Quantized(_frozen(values), scale.contiguous(), block)
 
 
 def from_stored(weight: torch.Tensor, scale: torch.Tensor | float) -> Quantized:
     """The scale's shape says what its blocks are."""
     n, k = checked_matrix("weight", signature("weight", weight), dtypes.OCP + dtypes.FNUZ).shape
     if not isinstance(scale, torch.Tensor):
-        scale = torch.tensor(number("scale", scale, " or a tensor"), device=weight.device)
+        scale = weight.new_tensor(number("scale", scale, " or a tensor"), dtype=torch.float32)
     dtypes.from_torch("scale's dtype", scale.dtype, dtypes.WIDE)
     check_beside("scale", scale, weight)
     down, across = (ceil_div(size, PROMOTION_INTERVAL) for size in (n, k))
@@ -52,7 +52,7 @@ def from_stored(weight: torch.Tensor, scale: torch.Tensor | float) -> Quantized:
         )
     return Quantized(
         _frozen(weight.detach()),
-        scale.detach().float().reshape(shape),
+        scale.detach().float().reshape(shape).contiguous(),
         _BLOCKS[shapes.index(shape)],
     )
 
