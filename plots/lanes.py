@@ -91,8 +91,7 @@ def draw_planned(ax: Axes, schedule: Schedule, reduction: str, span: float) -> K
 def draw_measured(ax: Axes, trace: Trace, span: float) -> Key:
     """Each unit's main loop, and what follows it, on an axis of `span` microseconds."""
     times, units = trace.times, trace.schedule.units
-    finish = times["end"].max()
-    key = _draw_units(ax, trace.schedule, times["begin"], times["multiplied"], span, finish)
+    key = _draw_units(ax, trace.schedule, times["begin"], times["multiplied"], span, trace.duration)
     ax.set_xlabel("time (µs)")
     publishes = units["parent"] >= 0
     gathers = times["gathered"] > times["multiplied"]

@@ -10,7 +10,7 @@ from .fitting import hopper_shapes, portable_shapes
 from .gpus import H100, Gpu
 from .kernel_shapes import KernelShape, ReferenceShape
 from .options import Options
-from .plans import Candidate, Plan, slot_bytes
+from .plans import Candidate, Plan, sides, slot_bytes
 from .problem import Problem
 from .schedulers import POLICIES, IterationSpace, policies
 
@@ -41,7 +41,7 @@ def make_plan(problem: Problem, gpu: Gpu | None, options: Options, emulated: boo
     if schedule is None:
         schedule = schedulers.schedule(*sizes, shape.tile, workers, policy, splits)
     elif (schedule.space.m, schedule.space.n, schedule.space.k) != sizes:
-        raise ValueError(f"{schedule!r} does not fit this {'x'.join(map(str, sizes))} product")
+        raise ValueError(f"{schedule!r} does not fit this {sides(sizes)} product")
     reasons = candidates if is_named else ()
     return Plan(
         problem, gpu, executor, shape, schedule, options.reduction, options.fast_accum, reasons

@@ -1,5 +1,6 @@
 """A plan: what a call will run, and why."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -114,7 +115,7 @@ class Plan:
         for estimate, shape, policy, splits, _ in list(best.values())[:_SHOWN]:
             name = f"{policy} /{splits}" if splits else policy
             lines.append(
-                f"  {name:<19}{_sides(shape.tile):<13}{estimate.total:>9.1f}"
+                f"  {name:<19}{sides(shape.tile):<13}{estimate.total:>9.1f}"
                 f"{estimate.compute:>9.1f}{estimate.memory:>9.1f}{estimate.reduction:>11.1f}"
             )
         return lines
@@ -124,13 +125,13 @@ def slot_bytes(problem: Problem, tile: Tile) -> int:
     return tile[0] * tile[1] * problem.halves * 4
 
 
-def _sides(tile: Tile) -> str:
-    return "x".join(map(str, tile))
+def sides(sizes: Iterable[int]) -> str:
+    return "x".join(map(str, sizes))
 
 
 def _describe(shape: KernelShape) -> str:
     if not isinstance(shape, HopperShape):
-        return _sides(shape.tile)
+        return sides(shape.tile)
     notes = ", operands swapped" * shape.swapped
     notes += f", {'b' if shape.swapped else 'a'} through registers" * shape.in_registers
-    return f"{_sides(shape.tile)}, {shape.stages} stages{notes}"
+    return f"{sides(shape.tile)}, {shape.stages} stages{notes}"

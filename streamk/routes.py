@@ -47,8 +47,12 @@ def needs_dispatcher(arguments: Sequence[Any]) -> bool:
     return any(map(is_wrapper, arguments))
 
 
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
 def register_sharding_if_needed(*operands: torch.Tensor) -> None:
-    if any(hasattr(each, "device_mesh") for each in operands):
+    if any(is_dtensor(each) for each in operands):
         from . import sharding  # noqa: F401 (DTensor is slow to import, and may not be built)
 
 

@@ -38,5 +38,6 @@ def trace(a: torch.Tensor, b: torch.Tensor, **options: Any) -> Trace:
     # The clock may tick between these two in a unit that gathers nothing, which is no wait.
     alone = ~np.isin(np.arange(len(rows)), gatherers(plan.schedule, plan.reduction))
     nanoseconds[alone, GATHERED.value] = nanoseconds[alone, MULTIPLIED.value]
+    # Subtracted as integers, since the clock's readings are too large for a float to hold.
     times = (nanoseconds - np.min(nanoseconds)) / 1000
     return Trace(plan.schedule, times, plan.gpu.name, plan.reduction)

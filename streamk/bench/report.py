@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from rich.table import Table
 
+from ..plans import sides
 from .duel import Result
 from .results import FORMAT
 
@@ -65,7 +66,7 @@ def _table(left: tuple[str, ...], right: tuple[str, ...]) -> Table:
 
 
 def _sizes(result: Result) -> str:
-    return "x".join(str(size) for size in result[:3] if size)
+    return sides(size for size in result[:3] if size)
 
 
 def _mean(results: list[Result]) -> float:

@@ -42,7 +42,7 @@ def read_shapes(path: Path) -> Shapes:
     for line, cells in _rows(path, lines, start + 1, delimiter):
         row = {name: cell for name, cell in zip(header, cells, strict=False) if name in _COLUMNS}
         first = next(filter(None, cells), "")
-        if first.startswith(_COMMENT):
+        if first.startswith(_COMMENT):  # quoted, or not in the first column
             continue
         try:
             if len(cells) == 1 and _RUN_TOGETHER.search(first):

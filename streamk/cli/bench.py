@@ -10,6 +10,7 @@ from rich.progress import track
 
 from ..bench.classes import CLASSES, Emulating, Quantizing, Setup, Shape
 from ..bench.shapes import read_shapes
+from ..plans import sides
 from ..schedulers.drafts import drafting
 from . import flags
 from .outcomes import EXPECTED_ERRORS, check_writable, reporting_errors
@@ -104,7 +105,7 @@ def _run(case: _Case, device: "torch.device") -> "Result":
     try:
         result = run_case(case.shape, case.setup, device)
     except EXPECTED_ERRORS as error:
-        raise RuntimeError(f"{case.origin}, {'x'.join(map(str, case.shape))}: {error}") from error
+        raise RuntimeError(f"{case.origin}, {sides(case.shape)}: {error}") from error
     # A finished graph's pool is not reused until it is handed back.
     torch.cuda.empty_cache()
     return result

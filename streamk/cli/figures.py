@@ -101,10 +101,11 @@ def _sizes_up_to(last: int) -> list[int]:
     The stride grows with the size. A wide one throughout would step over the first waves, where the
     policies differ most.
     """
+    if last <= 2 * _SWEEP_STRIDE:
+        return list(range(1, last + 1))
     sizes, size = [], 0
     while size < last:
         reach = min(max(size + 1, _SWEEP_END), last)
-        stride = max(1 << ((reach - 1) // _SWEEP_POINTS).bit_length(), _SWEEP_STRIDE)
-        size += 1 if last <= 2 * _SWEEP_STRIDE else stride
+        size += max(1 << ((reach - 1) // _SWEEP_POINTS).bit_length(), _SWEEP_STRIDE)
         sizes.append(min(size, last))
     return sizes

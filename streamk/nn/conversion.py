@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch.nn import Module
 
-from .. import dtypes
+from .. import dtypes, routes
 from ..quantization import Block
 from . import readers, weights
 from .linear import Linear, checked_settings
@@ -71,7 +71,7 @@ def convert(
             )
         kept |= exposed
         chosen = [layer for layer in layers if layer not in kept]
-        if sharded := [layers[layer] for layer in chosen if hasattr(layer.weight, "device_mesh")]:
+        if sharded := [layers[layer] for layer in chosen if routes.is_dtensor(layer.weight)]:
             raise ValueError(
                 f"the weight of {sharded[0] or 'the layer'} is a DTensor; "
                 "quantise a model before you parallelise it"

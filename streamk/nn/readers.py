@@ -5,6 +5,7 @@ import inspect
 import itertools
 from collections.abc import Collection, Iterator
 from types import CodeType
+from typing import Any
 
 from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
@@ -24,43 +25,47 @@ def exposed(modules: Collection[Module]) -> set[Module]:
 
 def _weight_owners(kind: type) -> set[str]:
     """The names of the modules whose `.weight` a forward pass may read."""
-    owners, reached = set(), _forward_code(kind)
-    for code in reached:
-        for inner in _nested(code):
-            for before, load in itertools.pairwise(dis.get_instructions(inner)):
-                if (load.opname, load.argval) != ("LOAD_ATTR", "weight"):
-                    continue
-                # One instruction may load two variables.
-                owner = before.argval[-1] if isinstance(before.argval, tuple) else before.argval
-                if before.opname == "LOAD_ATTR":
-                    owners.add(owner)
-                elif owner != "self":
-                    # A variable or an element could be any module that the method names.
-                    owners |= _names(code)
-                    if owner in inspect.getargs(code).args:
-                        owners.update(*(n for n in map(_names, reached) if code.co_name in n))
+    reached = _forward_code(kind)
+    owners = set()
+    for code, names in reached:
+        for is_attribute, owner in _weight_reads(code):
+            if is_attribute:
+                owners.add(owner)
+            elif owner != "self":
+                # A variable or an element could be any module that the method names, and a
+                # parameter any that its callers name.
+                owners |= names
+                if owner in inspect.getargs(code).args:
+                    owners.update(*(named for _, named in reached if code.co_name in named))
     return owners
 
 
-def _forward_code(kind: type) -> list[CodeType]:
-    """The class's forward methods, and the methods that they name, and so on."""
+def _weight_reads(code: CodeType) -> Iterator[tuple[bool, Any]]:
+    """For each `owner.weight`: whether the owner is an attribute, and its name if it has one."""
+    for inner in _nested(code):
+        for before, load in itertools.pairwise(dis.get_instructions(inner)):
+            if (load.opname, load.argval) == ("LOAD_ATTR", "weight"):
+                # One instruction may load two variables.
+                owner = before.argval[-1] if isinstance(before.argval, tuple) else before.argval
+                yield before.opname == "LOAD_ATTR", owner
+
+
+def _forward_code(kind: type) -> list[tuple[CodeType, set[str]]]:
+    """The class's forward methods, those that they name, and so on; each with the names it uses."""
     methods: dict[str, list[CodeType]] = {}
     for base in kind.__mro__:
         for name, member in vars(base).items():
             is_method = inspect.isfunction(member) or isinstance(member, staticmethod)
             if is_method and inspect.isfunction(function := inspect.unwrap(member)):
                 methods.setdefault(name, []).append(function.__code__)
-    reached: list[CodeType] = []
+    reached = []
     pending = [name for name in methods if "forward" in name]
     while pending:
         for code in methods.pop(pending.pop(), []):
-            reached.append(code)
-            pending += _names(code)
+            names = {name for inner in _nested(code) for name in inner.co_names}
+            reached.append((code, names))
+            pending += names
     return reached
-
-
-def _names(code: CodeType) -> set[str]:
-    return {name for inner in _nested(code) for name in inner.co_names}
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
