@@ -76,7 +76,7 @@ def test_bench_times_the_users_shapes(tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "ROUNDS", 1)
     monkeypatch.setattr(timing, "_EAGER_MICROSECONDS", 1)
     shapes, output = tmp_path / "shapes.csv", tmp_path / "results.json"
-    shapes.write_text("m,n,k,dtype,layout\n16,32,64,,\n5,48,256,fp8,CR\n")
+    shapes.write_text("m,n,k,dtype,layout\n16,32,64,,\n5,48,256,fp8,RR\n5,48,256,fp8,CR\n")
     result = streamk("bench", "--shapes", shapes, "-o", output)
     assert result.exit_code == 0, result.output
     assert "16x32x64" in result.output
@@ -85,7 +85,11 @@ def test_bench_times_the_users_shapes(tmp_path, monkeypatch):
     assert list(classes) == ["shapes"]
     rows = classes["shapes"]["shapes"]
     described = [[row[name] for name in ("m", "n", "k", "dtype", "layout")] for row in rows]
-    assert described == [[16, 32, 64, "bf16", "RC"], [5, 48, 256, "fp8", "CR"]]
+    assert described == [
+        [16, 32, 64, "bf16", "RC"],
+        [5, 48, 256, "fp8", "RR"],
+        [5, 48, 256, "fp8", "CR"],
+    ]
     _, timings = read_results(output)
     assert [each.speedup for each in timings["shapes"]] == [row["speedup"] for row in rows]
 

@@ -111,21 +111,25 @@ def through_safetensors(state):
     return safetensors.load(safetensors.save(state))
 
 
-@pytest.mark.parametrize("store", [through_torch_save, through_safetensors])
+# At K = 200 the weight's rows are padded, which safetensors does not take.
+@pytest.mark.parametrize(
+    ("store", "k"),
+    [(through_torch_save, 200), (through_torch_save, 208), (through_safetensors, 208)],
+)
 @pytest.mark.parametrize(
     ("block", "shape"), [*zip(BLOCKS, [(), (136, 1), (136, 2), (2, 2)], strict=True)]
 )
-def test_a_state_dict_is_plain_and_loads(store, block, shape):
-    layer = Linear(208, 136, dtype=E4M3, block=block)
+def test_a_state_dict_is_plain_and_loads(store, k, block, shape):
+    layer = Linear(k, 136, dtype=E4M3, block=block)
     state = store(layer.state_dict())
     assert {key: (each.dtype, each.shape) for key, each in state.items()} == {
-        "weight": (E4M3, (136, 208)),
+        "weight": (E4M3, (136, k)),
         "weight_scale": (FP32, shape),
         "bias": (FP32, (136,)),
     }
-    blank = convert(nn.Linear(208, 136, device="meta"), E4M3, block=block).to_empty(device="cpu")
+    blank = convert(nn.Linear(k, 136, device="meta"), E4M3, block=block).to_empty(device="cpu")
     blank.load_state_dict(state)
-    x = torch.randn(3, 208)
+    x = torch.randn(3, k)
     assert torch.equal(blank(x), layer(x))
 
 

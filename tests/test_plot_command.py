@@ -54,6 +54,7 @@ def test_the_format_follows_the_name(name, start):
         (f"tile-map {PAPER} --policy stream_k", ["3 tiles shared", ""]),
         ("sweep -m 64 -n 64 -k 64 --along k --metric time --dtype fp8", ["K in fp8, each size"]),
         ("timeline trace.json", ["measured on Test GPU"]),
+        ("compare trace.json trace.json", ["measured on Test GPU"] * 2),
         ("compare trace.json other.json", ["trace.json measured", "other.json measured"]),
         ("measured trace.json", ["72 steps", "measured on Test GPU"]),
         ("speedups results.json --class large", ["by class on Test GPU"]),

@@ -42,9 +42,9 @@ def draw(figure: str, files: list[Path], given: dict[str, Any]) -> "Figure":
         traces = [Trace.load(file) for file in files]
         if figure != "compare":
             return function(traces[0])
-        if len({trace.schedule.policy for trace in traces}) == len(traces):
-            return function(traces)
-        return function(dict(zip(map(str, files), traces, strict=True)))
+        by_file = dict(zip(map(str, files), traces, strict=True))
+        policies_repeat = len({trace.schedule.policy for trace in traces}) < len(traces)
+        return function(by_file if policies_repeat and len(by_file) == len(traces) else traces)
     call: dict[str, Any] = _DEFAULT_SHAPE | given
     policies = call.pop("policy", None)
     if figure == "sweep":
