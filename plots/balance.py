@@ -63,7 +63,7 @@ def tile_map(subject: Subject, ax: Axes | None = None) -> Figure:
     """The output's grid of tiles, coloured by how many workers share each."""
     schedule = schedule_of(subject)
     space, counts = schedule.space, schedule.workers_per_tile
-    figure, (ax,) = panels(ax, 1, float(np.clip(1.2 + 7 * space.m / space.n, 3, 6.5)))
+    figure, (ax,) = panels(ax, 1, float(np.clip(1.2 + 7 * space.batch * space.m / space.n, 3, 6.5)))
     width, height = size_in_points(ax)
     # Tiles smaller than a point are merged by their maximum, so that a cut one stays in sight.
     merged = ceil_div(space.tiles_m, int(height) or 1), ceil_div(space.tiles_n, int(width) or 1)

@@ -140,12 +140,23 @@ def _draw_units(
             if lengths[index] > _LABEL_SIZE * (0.65 * len(text) + 1.5):
                 ground = {"facecolor": colours[index], "lw": 0, "pad": 1}  # hides a link behind it
                 ax.text(middle, unit["worker"], text, bbox=ground, **_LABEL)
-    return {"unit, coloured by tile": Patch(facecolor=_TILE_COLOURS[0]), "idle": Patch(**IDLE)}
+    return {
+        f"unit, coloured by {_colour_of(schedule)}": Patch(facecolor=_TILE_COLOURS[0]),
+        "idle": Patch(**IDLE),
+    }
+
+
+def _colour_of(schedule: Schedule) -> str:
+    return "expert" if schedule.space.ends else "tile"
 
 
 def _colours(schedule: Schedule) -> NDArray[Any]:
     """By the order in which tiles are dealt, so that a tile has one colour under every policy."""
     space, workers, count = schedule.space, schedule.workers, len(_TILE_COLOURS)
+    if space.ends:  # Neighbours differ even with empty experts between them.
+        return _TILE_COLOURS[
+            (np.cumsum(space.tiles_down > 0) - 1)[schedule.units["problem"]] % count
+        ]
     order = np.empty((space.tiles_m, space.tiles_n), np.int64)
     order[space.tile_order(space.band(workers))] = np.arange(space.tiles)
     if workers % count == 0:

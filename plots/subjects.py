@@ -23,8 +23,13 @@ def sides(*sizes: object) -> str:
 
 def describe_space(schedule: Schedule) -> str:
     space = schedule.space
+    sizes = sides(space.m, space.n, space.k)
+    if space.ends:
+        sizes += f" over {counted(len(space.ends), 'expert')}"
+    elif space.is_stack:
+        sizes = f"{space.batch:,} of {sizes}"
     return (
-        f"{sides(space.m, space.n, space.k)}: {counted(space.tiles, 'tile')} of "
+        f"{sizes}: {counted(space.tiles, 'tile')} of "
         f"{sides(*space.tile)}, {counted(space.steps_per_tile, 'step')} each"
     )
 

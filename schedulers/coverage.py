@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .space import MAX_UNITS, Ints, IterationSpace
+from .space import Ints, IterationSpace, check_units
 
 FIELDS = ("worker", "tile_m", "tile_n", "k_begin", "k_end")
 
@@ -40,8 +40,7 @@ def _columns(units: ArrayLike) -> Ints:
             f"with those fields; it returned {type(units).__name__} of shape {array.shape} "
             f"and dtype {array.dtype}"
         )
-    if len(array) > MAX_UNITS:
-        raise ValueError(f"{len(array):,} units are past the limit of {MAX_UNITS:,}")
+    check_units(len(array))
     return np.ascontiguousarray(array.T, np.int64)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .space import MAX_UNITS, Ints, IterationSpace, ceil_div
+from .space import Ints, IterationSpace, ceil_div, check_units
 
 # Past this a gang saves no more traffic, and leaves more workers over.
 _LARGEST_GANG = 16
@@ -54,8 +54,7 @@ class Deal(NamedTuple):
 
     def units(self, space: IterationSpace, workers: int) -> Ints:
         """Rows of (worker, tile_m, tile_n, k_begin, k_end), each worker's in running order."""
-        if self.shares > MAX_UNITS:
-            raise ValueError(f"{self.shares:,} units are past the limit of {MAX_UNITS:,}")
+        check_units(max(self.shares, space.tiles))
         whole = np.arange(space.tiles - self.streamed)
         ends = np.full_like(whole, space.steps_per_tile)
         columns = [whole % workers, whole + self.streamed, np.zeros_like(whole), ends]

@@ -1,6 +1,6 @@
 """A schedule: checked units, and the figures that follow from them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,16 @@ from numpy.typing import ArrayLike, NDArray
 
 from . import policies
 from .coverage import FIELDS, checked_columns
-from .space import MAX_UNITS, MAX_WORKERS, Ints, IterationSpace, Tile, checked_space, whole_number
+from .space import (
+    MAX_UNITS,
+    MAX_WORKERS,
+    Ints,
+    IterationSpace,
+    Tile,
+    check_units,
+    checked_space,
+    whole_number,
+)
 from .summation import ranks_and_parents
 
 Policy = str | Callable[[IterationSpace, int], ArrayLike]
@@ -24,9 +33,9 @@ class Schedule:
     """Who runs which steps, and in what order a tile's partials are summed. Immutable.
 
     `units` is sorted by worker, each worker's in running order. A policy gives the first five
-    fields, as tile and step indices. The rest are derived: `problem` (0 for a single GEMM),
-    `row_end` and `depth_end` (where the unit's rows and K range end, in elements), and `rank` and
-    `parent` (its place in the order of summation).
+    fields, as tile and step indices. The rest are derived: `problem` (its matrix or group in a
+    stack), `row_end` and `depth_end` (where the unit's rows and K range end, in elements), and
+    `rank` and `parent` (its place in the order of summation).
     """
 
     space: IterationSpace
@@ -39,12 +48,13 @@ class Schedule:
         columns = checked_columns(units, space, workers)
         # 16-bit keys get NumPy's radix sort.
         columns = columns.take(np.argsort(columns[0].astype(np.uint16), kind="stable"), axis=1)
-        _, tile_m, tile_n, _, k_end = columns
+        worker, tile_m, tile_n, _, k_end = columns
+        problem, _, row_end = space.rows_of(tile_m)
         derived = (
-            np.zeros_like(tile_m),
-            np.minimum((tile_m + 1) * space.tile[0], space.m),
+            problem,
+            row_end,
             np.minimum(k_end * space.tile[2], space.k),
-            *ranks_and_parents(tile_m * space.tiles_n + tile_n, space.tile),
+            *ranks_and_parents(worker, tile_m * space.tiles_n + tile_n, space.tile),
         )
         rows = np.ascontiguousarray(np.array([*columns, *derived], np.int32).T)
         rows.flags.writeable = False
@@ -57,7 +67,7 @@ class Schedule:
     def __repr__(self) -> str:
         space = self.space
         return (
-            f"<Schedule {self.policy}: {space.m}x{space.n}x{space.k}, tile {space.tile}, "
+            f"<Schedule {self.policy}: {space}, tile {space.tile}, "
             f"{len(self.units):,} units on {self.workers} workers, {self.efficiency:.1%} efficient>"
         )
 
@@ -111,18 +121,28 @@ def schedule(
     workers: int = 132,
     policy: Policy = "stream_k",
     splits: int | None = None,
+    *,
+    batch: int = 1,
+    ends: Iterable[int] = (),
 ) -> Schedule:
     """Cut an M x N x K product into units and deal them to `workers`.
 
     `policy` is a name in `POLICIES`, or a function of the `IterationSpace` and the worker count
     that returns rows of (worker, tile_m, tile_n, k_begin, k_end). `splits` is the number of parts
     for `split_k`, or for the partial wave of `hybrid_one_tile`; a part is at least one step.
+
+    One schedule can span a `batch` of such products, or groups that divide the M rows at their
+    cumulative `ends`.
     """
-    space = checked_space(m, n, k, tile)
+    space = checked_space(m, n, k, tile, batch, ends)
     workers = whole_number("workers", workers, 1, MAX_WORKERS)
     splits = check_policy(policy, splits, tuple(policies.POLICIES))
-    if space.tiles > MAX_UNITS:
-        raise ValueError(f"{space.tiles:,} tiles are past the limit of {MAX_UNITS:,} units")
+    return dealt(space, workers, policy, splits)
+
+
+def dealt(space: IterationSpace, workers: int, policy: Policy, splits: int | None) -> Schedule:
+    """`schedule`, for arguments that have been checked."""
+    check_units(space.tiles)
     name = policy if isinstance(policy, str) else getattr(policy, "__name__", type(policy).__name__)
     units: ArrayLike
     if not space.steps:

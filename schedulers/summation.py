@@ -4,6 +4,9 @@ A tile's units are ranked by worker number, highest first, and a worker's own un
 They form a heap: unit `rank` adds the partials of ranks `rank * fan_in + 1` onwards to its own, in
 rank order, and passes the sum up. Rank 0 finishes the tile.
 
+A tile whose units one worker runs back to back is folded instead: each unit adds the sum of the one
+before it to its own.
+
 So a unit waits only for lower-numbered workers, or for what its own worker has already run. Worker
 0 waits for nobody, and by induction every worker ends. No policy can deadlock, even when workers
 start one at a time.
@@ -12,6 +15,7 @@ start one at a time.
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .space import Ints, Tile
 
@@ -29,7 +33,7 @@ def levels(units: int, tile: Tile) -> int:
     return count
 
 
-def ranks_and_parents(tiles: Ints, tile: Tile) -> tuple[Ints, Ints]:
+def ranks_and_parents(workers: Ints, tiles: Ints, tile: Tile) -> tuple[Ints, Ints]:
     """Each unit's rank, and the index of the unit that gathers it (-1 for a finisher).
 
     `tiles` numbers the units' tiles, with the units sorted by worker and then in running order.
@@ -39,5 +43,16 @@ def ranks_and_parents(tiles: Ints, tile: Tile) -> tuple[Ints, Ints]:
     place = np.empty_like(order)
     place[order] = np.arange(len(order))
     rank = finisher - place
-    parent = order[finisher - np.maximum(rank - 1, 0) // fan_in(tile)]
+    width = np.where(are_folded(workers, tiles), 1, fan_in(tile))
+    parent = order[finisher - np.maximum(rank - 1, 0) // width]
     return rank, np.where(rank > 0, parent, -1)
+
+
+def are_folded(workers: Ints, tiles: Ints) -> NDArray[np.bool_]:
+    """For each unit, whether its tile has several, which one worker runs back to back."""
+    follows = (tiles[1:] == tiles[:-1]) & (workers[1:] == workers[:-1])
+    if not follows.any():
+        return np.zeros(len(tiles), bool)
+    counts = np.bincount(tiles)
+    links = np.bincount(tiles[1:][follows], minlength=len(counts))
+    return ((counts > 1) & (links == counts - 1))[tiles]

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from .schedules import Schedule
 from .space import Ints
+from .summation import are_folded
 
 REDUCTIONS = ("fixup", "atomic")
 
@@ -22,7 +23,7 @@ class Row(NamedTuple):
     depth_begin: Any
     depth_end: Any
     row_end: Any
-    problem: Any
+    problem: Any  # the unit's matrix in a batch, or its group
     gathers: Any  # how many partials the unit waits for and adds to its own
     first_slot: Any  # where they lie, and the number of the counter that counts them
     slot: Any  # where the unit's own sum goes; -1 if it finishes the tile
@@ -40,7 +41,7 @@ class Table(NamedTuple):
 def encode(schedule: Schedule, reduction: str) -> Table:
     """The table that runs `schedule` with a `"fixup"` or `"atomic"` reduction."""
     check_reduction(reduction)
-    units, (tile_m, tile_n, tile_k) = schedule.units, schedule.tile
+    units, (_, tile_n, tile_k) = schedule.units, schedule.tile
     workers = int(units["worker"].max(initial=-1)) + 1
     place = rows_of_units(schedule)
     later = place >= workers
@@ -52,7 +53,7 @@ def encode(schedule: Schedule, reduction: str) -> Table:
     link = _fixup_links if reduction == "fixup" else _atomic_links
     gathers, first_slot, slot, counter, opens = link(units, tiles)
     columns = Row(
-        units["tile_m"] * tile_m,
+        schedule.space.rows_of(units["tile_m"])[1],
         units["tile_n"] * tile_n,
         units["k_begin"] * tile_k,
         units["depth_end"],
@@ -91,10 +92,17 @@ def check_reduction(reduction: object) -> None:
 
 
 def _fixup_links(units: NDArray[Any], tiles: Ints) -> tuple[Ints, ...]:
-    """A slot for each partial, in rank order, so that those a unit gathers lie side by side."""
+    """A slot for each partial, in rank order, so that those a unit gathers lie side by side.
+
+    All the tiles that a worker folds pass through one slot.
+    """
     rank, parent = units["rank"], units["parent"]
-    partials = np.bincount(tiles) - 1
-    slot = np.where(rank > 0, (np.cumsum(partials) - partials)[tiles] + rank - 1, -1)
+    folded = are_folded(units["worker"], tiles)
+    partials = np.bincount(tiles, (rank > 0) & ~folded).astype(np.int64)
+    slot = (np.cumsum(partials) - partials)[tiles] + rank - 1
+    if folded.any():
+        slot[folded] = partials.sum() + np.unique(units["worker"][folded], return_inverse=True)[1]
+    slot[rank == 0] = -1
     gatherers, slots = parent[rank > 0], slot[rank > 0]
     gathers = np.bincount(gatherers, minlength=len(units))
     first_slot = np.where(gathers > 0, len(slots), 0)

@@ -70,6 +70,7 @@ class Trace:
             "device": self.device,
             "shape": [space.m, space.n, space.k],
             "tile": space.tile,
+            **({"batch": space.batch, "ends": space.ends} if space.is_stack else {}),
             "workers": schedule.workers,
             "policy": schedule.policy,
             "reduction": self.reduction,
@@ -86,7 +87,9 @@ class Trace:
             if whole["format"] != _FORMAT:
                 raise ValueError(f"it has format {whole['format']!r}, and this reads {_FORMAT}")
             m, n, k = whole["shape"]
-            space = checked_space(m, n, k, whole["tile"])
+            space = checked_space(
+                m, n, k, whole["tile"], whole.get("batch", 1), whole.get("ends", ())
+            )
             schedule = Schedule(space, whole["workers"], str(whole["policy"]), whole["units"])
             return cls(schedule, whole["times"], whole["device"], whole["reduction"])
         except KeyError as error:

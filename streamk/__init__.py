@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from . import nn, plots, schedulers, testing
     from .activations import Activation
-    from .calls import matmul, plan
+    from .calls import grouped_matmul, matmul, plan
     from .emulation.call import emulate
     from .emulation.models import Accumulator, TensorCore
     from .plans import Plan
@@ -20,6 +20,7 @@ __all__ = [
     "Plan",
     "TensorCore",
     "emulate",
+    "grouped_matmul",
     "matmul",
     "nn",
     "plan",
@@ -34,6 +35,7 @@ __all__ = [
 # Names load on first use, so that scheduling does not import torch.
 _HOMES = {
     "matmul": "calls",
+    "grouped_matmul": "calls",
     "plan": "calls",
     "Plan": "plans",
     "Activation": "activations",

@@ -31,6 +31,10 @@ def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return False
 
 
+def overlapping(strides: Sequence[int]) -> ValueError:
+    return ValueError(f"out's elements overlap each other: its strides are {strides}")
+
+
 def check_apart(out: torch.Tensor, inputs: Inputs) -> None:
     """Raise if `out` shares a byte with an input. It may interleave, or be the residual itself."""
     begin, end = _extent(out)

@@ -1,4 +1,4 @@
-"""The public calls: `matmul`, and `plan` to see what it would run."""
+"""The public calls: `matmul` and `grouped_matmul`, and `plan` to see what they would run."""
 
 import dataclasses
 import inspect
@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from . import devices, direct, gpus, operators, routes
+from . import devices, direct, folding, gpus, operators, routes, stacks, views
 from .activations import Activation
-from .arguments import Call, Multiplier, NotInMemoryError, folded, read_call, reshaped
+from .arguments import Call, Multiplier, NotInMemoryError, check_tensor, read_call
 from .inputs import Inputs
 from .options import Options
 from .plans import Plan
@@ -38,13 +38,14 @@ def matmul(
     out_dtype: torch.dtype | None = None,
     out: torch.Tensor | None = None,
     fast_accum: bool = False,
+    batch_invariant: bool = False,
 ) -> torch.Tensor:
     """(activation(alpha * scaled product + bias) + beta * residual) * scale_out, in FP32.
 
     Gradients reach a, b, bias and residual. Autocast, torch.compile and DTensor apply.
 
     Args:
-        a, b: (..., M, K) and (K, N), with any strides. Either may be a vector, as in torch.matmul.
+        a, b: (..., M, K) and (..., K, N), or vectors, as in torch.matmul, with any strides.
             Both FP16, BF16 or FP32; or FP8 beside FP8, FP16 or BF16. FP32 is multiplied as TF32 if
             torch's matmul precision allows it.
         policy: "auto", a name in `schedulers.POLICIES`, or your own function.
@@ -55,8 +56,8 @@ def matmul(
         executor: "hopper", "portable" or "reference"; by default the best for the device.
         scale_a, scale_b: multipliers. A number, or an FP32 tensor whose shape says what shares a
             scale: one element, (M, 1), (M, K/128) or (M/128, K/128) for a, and likewise for b.
-            Those of a begin with its leading dimensions.
-        bias: (N,).
+            They begin with their operand's leading dimensions.
+        bias: (N,); or (..., 1, N), if b is a batch.
         activation: "relu", "gelu", "gelu_tanh", "silu", an `Activation`, or "swiglu", which takes
             b as [gate, up] side by side and gives N/2 columns.
         residual: shaped like the result. It may be `out`, to accumulate.
@@ -64,25 +65,79 @@ def matmul(
         out_dtype: by default the wider operand's, or BF16 if both are FP8. FP8 saturates.
         out: where to write the result. It may not overlap an input.
         fast_accum: for FP8, skip the promotion to FP32 every 128 elements of K.
+        batch_invariant: give a row the same bits whatever M and the other rows are.
 
     Raises:
         ValueError, TypeError: for bad input, before anything is written.
     """
-    data = (
-        a,
-        b,
-        scale_a,
-        scale_b,
-        bias,
-        activation,
-        alpha,
-        beta,
-        residual,
-        scale_out,
-        out_dtype,
-        out,
+    return _run(
+        (
+            a,
+            b,
+            scale_a,
+            scale_b,
+            bias,
+            activation,
+            alpha,
+            beta,
+            residual,
+            scale_out,
+            out_dtype,
+            None,
+            out,
+        ),
+        (policy, reduction, tile, workers, splits, schedule, executor, fast_accum, batch_invariant),
     )
-    options = policy, reduction, tile, workers, splits, schedule, executor, fast_accum
+
+
+def grouped_matmul(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    offs: torch.Tensor,
+    *,
+    policy: str = "auto",
+    reduction: str = "fixup",
+    tile: Tile | None = None,
+    workers: int | None = None,
+    executor: str | None = None,
+    scale_a: Multiplier = None,
+    scale_b: Multiplier = None,
+    bias: torch.Tensor | None = None,
+    activation: str | Activation | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    residual: torch.Tensor | None = None,
+    scale_out: Multiplier = None,
+    out_dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
+) -> torch.Tensor:
+    """Each group of a's rows times its own matrix of b, under one schedule.
+
+    The host never reads a GPU's `offs`, so a captured graph follows it when it changes.
+
+    Args:
+        a, b: (T, K) and (G, K, N).
+        offs: (G,), int32, on the operands' device: where each group's rows end. Rows past the
+            last end come out as zeros. On the CPU, ends that decrease or pass T raise. On a GPU,
+            each is held between the one before it and T.
+        policy: "auto", which streams the last wave where that pays, or "data_parallel".
+        scale_a: a number, one element, (T, 1) or (T, K/128).
+        scale_b: as for `matmul`, or a stack of G such scales.
+        bias: (N,) or (G, N).
+
+    The other options are `matmul`'s.
+    """
+    _check_groups(a, b, offs)
+    epilogue = bias, activation, alpha, beta, residual, scale_out, out_dtype
+    return _run(
+        (a, b, scale_a, scale_b, *epilogue, offs, out),
+        (policy, reduction, tile, workers, None, None, executor, fast_accum, batch_invariant),
+    )
+
+
+def _run(data: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
     if routes.is_direct(data):
         try:
             return direct.run(data, options)
@@ -91,11 +146,20 @@ def matmul(
     return operators.matmul(data, options)
 
 
+def _check_groups(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor) -> None:
+    for name, tensor in ("a", a), ("b", b), ("offs", offs):
+        check_tensor(name, tensor)
+    folding.check_groups(a.shape, b.shape, offs.shape)
+
+
 def plan(a: torch.Tensor, b: torch.Tensor, gpu: str | None = None, **options: Any) -> Plan:
     """What `matmul` would run with the same arguments. Print it to see the choice, and why.
 
     `gpu` names a card to plan for, such as "h100", in place of the operands' device. No data is
     read, so the operands may be on the meta device.
+
+    With `offs` it is the plan of `grouped_matmul`. Its schedule is for those ends, which are read,
+    or for typical ones if they are on the meta device.
     """
     return plan_with_inputs(a, b, gpu, **options)[0]
 
@@ -103,27 +167,30 @@ def plan(a: torch.Tensor, b: torch.Tensor, gpu: str | None = None, **options: An
 def plan_with_inputs(
     a: torch.Tensor, b: torch.Tensor, gpu: str | None = None, **options: Any
 ) -> tuple[Plan, Inputs]:
-    """The plan and the data of a call, folded into matrices.
-
-    `folding.result_shape` gives the shape that `matmul` returns their product in.
-    """
-    call, planning, inputs = read_keywords(a, b, options)
+    """The plan and the data of a call, folded into matrices or stacks of them."""
+    call, planning, inputs, _ = read_keywords(a, b, options)
     card = gpus.named(gpu) if gpu is not None else None if a.is_meta else devices.gpu_of(a.device)
-    return direct.planned(call, card, planning), reshaped(inputs, call)
+    chosen = direct.planned(call, card, planning)
+    if inputs.offs is not None and not a.is_meta:
+        chosen = chosen.with_ends(stacks.read_ends(inputs.offs, chosen.problem.m))
+    return chosen, views.reshaped(inputs, call)
 
 
 def read_keywords(
     a: torch.Tensor, b: torch.Tensor, options: dict[str, Any]
-) -> tuple[Call, Options, Inputs]:
-    """A call of `matmul`, folded; and its data, not yet folded."""
+) -> tuple[Call, Options, Inputs, tuple[int, ...]]:
+    """A call, folded; its data, not yet folded; and the shape of its result."""
     planning, data = split_options(options)
+    if data.get("offs") is not None:
+        _check_groups(a, b, data["offs"])
     fields, inputs = read_call(*routes.autocast(a, b, data.get("out")), **data)
-    return folded(Call(*fields))[0], planning, inputs
+    call = Call(*fields)
+    return views.folded(call)[0], planning, inputs, views.result_shape(call)
 
 
 def split_options(options: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
     """`matmul`'s keywords, as those that shape the plan and those that are data."""
-    if unknown := set(options) - set(inspect.signature(matmul).parameters):
+    if unknown := set(options) - {"offs", *inspect.signature(matmul).parameters}:
         raise TypeError(f"matmul has no option {min(unknown)!r}")
     data = dict(options)
     names = {field.name for field in dataclasses.fields(Options)} & set(options)

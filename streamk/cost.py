@@ -79,11 +79,12 @@ class Model:
         workers: int,
         constants: Constants = FITTED,
     ) -> None:
-        # An empty problem has no steps, and is priced like the smallest.
-        space = IterationSpace(problem.m or 1, problem.n or 1, problem.k or 1, shape.tile)
+        space = problem.space(shape.tile)
+        if not space.steps:  # An empty problem is priced like the smallest.
+            space = IterationSpace(1, 1, 1, shape.tile)
         self.space, self._gpu, self._workers, self._c = space, gpu, workers, constants
         self._tiles, self._depth = space.tiles, space.steps_per_tile
-        self._length = self._tiles // space.tiles_across
+        self._length, self._across = space.tiles_along, space.tiles_across
         c, (tile_m, tile_n, tile_k), halves = constants, shape.tile, problem.halves
         operands, itemsize = (problem.a, problem.b), problem.itemsize
 
@@ -99,7 +100,7 @@ class Model:
         )
 
         # TMA reads nothing past an edge, so the chip's traffic follows the average tile.
-        average = space.m / space.tiles_m, space.n / space.tiles_n
+        average = space.batch * space.m / space.tiles_m, space.n / space.tiles_n
         panels = megabytes(*average, space.k)
         self._across_mb, self._along_mb = panels[::-1] if space.short_axis else panels
         straddles = any(max(each.strides) * each.dtype.itemsize % CACHE_LINE for each in operands)
@@ -127,7 +128,8 @@ class Model:
                 threads += c.registers_step + left_mb * c.registers_per_mb
                 threads += tensor / shape.consumers * c.registers_alone
         load = sum(megabytes(tile_m, tile_n, depth)) * c.load_per_mb
-        load += sum(megabytes(-space.m % strip, -space.n % tile_n, depth)) * c.padding_per_mb
+        past_edge = 0 if space.ends else -space.m % strip
+        load += sum(megabytes(past_edge, -space.n % tile_n, depth)) * c.padding_per_mb
         self._step_power = tensor * c.power_slowdown / gpu.sms
         latency = c.load_latency / (shape.stages - 1)
         self._step = c.step + _norm(c.sm_corner, tensor * c.tensor_slowdown, threads, load, latency)
@@ -137,15 +139,17 @@ class Model:
         step = _norm(self._c.chip_corner, self._step / self._gpu.sms, self._step_power)
         return self._start + self._tiles * self._depth * step
 
-    def estimate(self, deal: Deal) -> Estimate:
+    def estimate(self, deal: Deal, segments: int = 1, tiles: int | None = None) -> Estimate:
+        """Whole tiles are folded from `segments`. `tiles` prices only so many of the tiles."""
         c, workers, depth = self._c, self._workers, self._depth
-        band = min(deal.band(self.space, workers), self.space.tiles_across)
-        whole = self._tiles - deal.streamed
+        band = min(deal.band(self.space, workers), self._across)
+        whole = (tiles or self._tiles) - deal.streamed
         phases, reduction = [], 0.0
         if whole:
             waves = self._waves(whole, workers)
             memory_mb = self._in_step_mb(whole, band, waves)
             phases.append(self._phase(whole, whole, waves * depth, waves, memory_mb))
+            reduction = waves * (segments - 1) * self._reduction_path(2)
         if deal.streamed:
             waves = self._waves(deal.shares * deal.gang, deal.lanes(workers) * deal.gang)
             share = ceil_div(deal.groups * depth, deal.shares)
@@ -161,7 +165,7 @@ class Model:
                 )
             )
             traffic = deal.most_partials * self._partial_mb * c.partials_per_mb
-            reduction = waves * self._reduction_path(parts) + traffic
+            reduction += waves * self._reduction_path(parts) + traffic
         time, compute, memory = map(sum, zip(*phases, strict=True))
         return Estimate(self._start + time + reduction, compute, memory, reduction)
 
@@ -195,7 +199,7 @@ class Model:
         wave_across, wave_along = self._footprint(tiles / waves, band)
         size = self._c.l2_in_step
         again = max(waves * wave_across - across, 0) * self._lost(wave_across + wave_along, size)
-        once = min(along, self._length * self._along_mb)
+        once = min(along, self._tiles / self._across * self._along_mb)
         return across + again + once + (along - once) * self._lost(once + wave_across, size)
 
     def _out_of_step_mb(self, deal: Deal, band: int) -> float:

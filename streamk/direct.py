@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import devices, folding, reference
+from . import devices, reference, views
 from .aliasing import check_apart
-from .arguments import Call, checked_problem, folded, read_call, reshaped
+from .arguments import Call, read_call
+from .checks import checked_problem
 from .gpus import H100, Gpu
 from .inputs import Inputs
 from .options import Options
@@ -62,7 +63,7 @@ def planned(call: Call, gpu: Gpu | None, options: Options, emulated: bool = Fals
 
 def _prepare(fields: tuple[Any, ...], *options: Any) -> _Prepared:
     given = Call(*fields)
-    call, copied = folded(given)
+    call, copied = views.folded(given)
     device = call.a[3]
     execute: _Run
     if device.type == "meta":
@@ -71,8 +72,7 @@ def _prepare(fields: tuple[Any, ...], *options: Any) -> _Prepared:
     else:
         chosen = planned(call, devices.gpu_of(device), Options(*options))
         problem, execute = chosen.problem, _executor(chosen, call, copied)
-    shape = folding.result_shape(given.a[1], given.b[1], given.activation)
-    return _Prepared(shape, getattr(torch, problem.out.dtype.torch), execute)
+    return _Prepared(views.result_shape(given), getattr(torch, problem.out.dtype.torch), execute)
 
 
 prepare_once = functools.lru_cache(maxsize=1024, typed=True)(_prepare)
@@ -90,9 +90,7 @@ def _prepare_unhashable(call: tuple[Any, ...], options: tuple[Any, ...]) -> _Pre
 
 def _executor(plan: Plan, call: Call, copied: set[str]) -> _Run:
     execute: _Run
-    if not plan.schedule.space.steps:
-        execute = functools.partial(reference.run_empty, plan)
-    elif plan.executor == "reference":
+    if plan.executor == "reference" or not plan.schedule.space.steps:
         execute = functools.partial(reference.run, plan)
     else:
         from .launch import Launch  # Triton is needed only here.
@@ -103,9 +101,9 @@ def _executor(plan: Plan, call: Call, copied: set[str]) -> _Run:
             return execute
 
     def on_matrices(inputs: Inputs, out: torch.Tensor) -> None:
-        shape = plan.problem.out.shape
+        shape = plan.problem.out_shape
         matrix = out.new_empty(shape) if "out" in copied else out.view(shape)
-        execute(reshaped(inputs, call), matrix)
+        execute(views.reshaped(inputs, call), matrix)
         if "out" in copied:
             out.copy_(matrix.view(out.shape))
 

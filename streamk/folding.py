@@ -1,4 +1,4 @@
-"""torch.matmul's shapes, and the matrices that they fold into for one launch.
+"""torch.matmul's shapes, and the matrices or stacks of them that one launch multiplies.
 
 Sizes may be symbolic, so nothing here branches on the number of rows.
 """
@@ -10,9 +10,13 @@ from .dtypes import PROMOTION_INTERVAL
 
 Shape = Sequence[int]
 
+_SCALES_AND_BIAS = "scale_a", "scale_b", "bias"
 
-def result_shape(a: Shape, b: Shape, activation: object = None) -> tuple[int, ...]:
-    """The shape of `matmul`'s result, from those of its operands."""
+
+def result_shape(
+    a: Shape, b: Shape, activation: object = None, offs: Shape | None = None
+) -> tuple[int, ...]:
+    """The shape of the result, from those of the operands."""
     a, b = tuple(a), tuple(b)
     if not a or not b:
         raise ValueError(f"{'b' if a else 'a'} must have at least 1 dimension, and has none")
@@ -28,24 +32,85 @@ def result_shape(a: Shape, b: Shape, activation: object = None) -> tuple[int, ..
                 f"swiglu takes b as [gate, up] side by side, so N must be even, not {n}"
             )
         n //= 2
-    broadcast = (1,) * (len(b) - max(len(a), 2))
-    return (*broadcast, *a[:-1], n) if len(b) > 1 else a[:-1]
+    if offs is not None:
+        return (a[0], n) if len(b) == 3 else (offs[0], a[0], n)
+    return (*_broadcast(a, b), *a[-2:-1], n) if len(b) > 1 else a[:-1]
+
+
+def batch_shape(a: Shape, b: Shape) -> tuple[int, ...]:
+    """The leading dimensions of the result, if b is a batch. Otherwise a's fold into its rows."""
+    return _broadcast(a, b) if any(size != 1 for size in b[:-2]) else ()
+
+
+def check_groups(a: Shape, b: Shape, offs: Shape) -> None:
+    if len(a) != 2 or len(b) != 3:
+        raise ValueError(f"a and b must be (T, K) and (G, K, N), not {tuple(a)} and {tuple(b)}")
+    check_shape("offs", offs, b[:1])
 
 
 def matrix_shapes(shapes: Mapping[str, Shape], activation: object) -> dict[str, Shape]:
-    """What to reshape `matmul`'s tensors to, by name. The result's shape is under "out"."""
+    """What to reshape the tensors to, by name. The result's shape is under "out".
+
+    Those of a batch keep their leading dimensions.
+    """
     a, b = shapes["a"], shapes["b"]
-    result = result_shape(a, b, activation)
+    result = result_shape(a, b, activation, shapes.get("offs"))
     for name in ("out", "residual"):
         check_shape(name, shapes.get(name, result), result)
+    if "offs" in shapes:
+        return _of_groups(shapes, result)
+    if batch := batch_shape(a, b):
+        return _of_batch(shapes, batch, result)
     out = math.prod(a[:-1]), result[-1] if len(b) > 1 else 1
     matrices = {**shapes, "a": (out[0], a[-1]), "b": _matrix_of_b(b), "out": out, "residual": out}
     if len(a) != 2 and "scale_a" in shapes:
         matrices["scale_a"] = _matrix_of_scale_a(shapes["scale_a"], a)
-    scale_b = shapes.get("scale_b", ())
-    if len(b) != 2 and len(scale_b) == len(b) and math.prod(scale_b[:-2]) == 1:
+    if len(b) == len(scale_b := shapes.get("scale_b", ())) == 1:
         matrices["scale_b"] = _matrix_of_b(scale_b)
+    _check_leading(matrices, (), _SCALES_AND_BIAS)
     return matrices
+
+
+def _of_batch(shapes: Mapping[str, Shape], batch: Shape, result: Shape) -> dict[str, Shape]:
+    matrices = {**shapes}
+    if len(shapes["a"]) == 1:
+        result = (*batch, 1, result[-1])
+        vectors = [name for name in ("a", "scale_a") if len(shapes.get(name, ())) == 1]
+        matrices |= {name: (1, *shapes[name]) for name in vectors}
+    _check_leading(shapes, batch, _SCALES_AND_BIAS)
+    return matrices | {"out": result, "residual": result}
+
+
+def _of_groups(shapes: Mapping[str, Shape], result: Shape) -> dict[str, Shape]:
+    matrices = {**shapes, "out": result, "residual": result}
+    if len(bias := shapes.get("bias", ())) == 2:
+        matrices["bias"] = bias[0], 1, bias[1]
+    _check_leading(matrices, shapes["offs"], ("scale_b", "bias"))
+    _check_leading(matrices, (), ("scale_a",))
+    return matrices
+
+
+def _check_leading(shapes: Mapping[str, Shape], batch: Shape, names: Sequence[str]) -> None:
+    for name in names:
+        leading = shapes.get(name, ())[:-2]
+        pairs = zip(leading[::-1], (*batch[::-1], *[1] * len(leading)), strict=False)
+        if any(size != 1 and size != wanted for size, wanted in pairs):
+            raise ValueError(
+                f"{name} has shape {tuple(shapes[name])}, whose leading dimensions do not "
+                f"broadcast to {tuple(batch)}"
+            )
+
+
+def _broadcast(a: Shape, b: Shape) -> tuple[int, ...]:
+    rank = max(len(a), len(b))
+    left, right = ((1,) * (rank - max(len(each), 2)) + tuple(each[:-2]) for each in (a, b))
+    pairs = list(zip(left, right, strict=True))
+    if any(y != 1 and x != y and x != 1 for x, y in pairs):
+        raise ValueError(
+            f"the batches do not fit: a is {tuple(a)} and b is {tuple(b)}, "
+            "whose leading dimensions do not broadcast"
+        )
+    return tuple(x if y == 1 else y for x, y in pairs)
 
 
 def check_shape(name: str, shape: Shape, wanted: Shape) -> None:
@@ -54,11 +119,6 @@ def check_shape(name: str, shape: Shape, wanted: Shape) -> None:
 
 
 def _matrix_of_b(b: Shape) -> tuple[int, int]:
-    if any(size != 1 for size in b[:-2]):
-        raise ValueError(
-            f"b has shape {tuple(b)}, a batch of matrices, which streamk does not multiply; "
-            "only a may have leading dimensions above 1"
-        )
     return (b[-2], b[-1]) if len(b) > 1 else (b[0], 1)
 
 

@@ -72,11 +72,11 @@ def affine(
         return total if inputs.bias is None else total + inputs.bias[..., columns]
     factor = _number(inputs.factor, total)
     per_line: list[torch.Tensor | None] = []
-    for scales, kind in (inputs.scale_a, problem.scale_a), (inputs.scale_b, problem.scale_b):
+    for scales, kind in (inputs.scale_b, problem.scale_b), (inputs.scale_a, problem.scale_a):
         if scales is not None and kind and not kind.lines:
             factor = factor * scales.reshape(())
         per_line.append(scales if kind and kind.lines and not kind.blocked else None)
-    by_row, by_column = per_line
+    by_column, by_row = per_line
     if by_row is not None:
         factor = factor * by_row[rows].to(total.dtype)
     if by_column is not None:

@@ -12,7 +12,8 @@ import torch
 from . import folding, formulas
 from .activations import Activation
 from .dtypes import PROMOTION_INTERVAL
-from .operations import TENSORS, Operation, out_multiplier, tensors_of
+from .folding import Shape
+from .operations import TENSORS, Operation, out_multiplier, tensors_of, within_groups
 from .refusal import refused
 
 Multiply = Callable[[Operation], torch.Tensor]
@@ -22,17 +23,19 @@ def save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     op = Operation(*inputs)
     tensors = tensors_of(op)
     ctx.shapes = {name: each.shape for name, each in tensors.items()}
+    if op.offs is not None:
+        ctx.shapes["offs"] = op.offs.shape
     ctx.dtypes = {name: each.dtype for name, each in tensors.items()}
     # A gradient is laid out like its operand, so that a parameter can adopt it without a copy.
-    ctx.is_column_major = [each.ndim == 2 and each.stride(1) != 1 for each in (op.a, op.b)]
-    ctx.constants = inputs[len(TENSORS) :]
+    ctx.is_column_major = [_is_column_major(each) for each in (op.a, op.b)]
+    ctx.constants = op._replace(offs=None)[len(TENSORS) : len(inputs)]
     for_a, for_b = ctx.needs_input_grad[:2]
     again = op.activation is not None
     unread = {"a": not (for_b or again), "b": not (for_a or again), "bias": not again}
     kept = {
         name: each for name, each in tensors.items() if not unread.get(name, name == "residual")
     }
-    ctx.save_for_backward(*map(kept.get, TENSORS))
+    ctx.save_for_backward(*map(kept.get, TENSORS), op.offs)
 
 
 def backward(multiply: Multiply, ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -54,6 +57,10 @@ def activated(op: Operation, total: torch.Tensor) -> torch.Tensor:
     return formulas.activate(op.activation, halves)
 
 
+def _is_column_major(operand: torch.Tensor) -> bool:
+    return operand.ndim > 1 and operand.stride(-1) != 1 and operand.stride(-2) == 1
+
+
 def _obstacle(name: str, dtype: torch.dtype, result: torch.dtype) -> str | None:
     if result.itemsize == 1:
         return "streamk.matmul cannot be differentiated when its result is FP8"
@@ -67,7 +74,8 @@ def _obstacle(name: str, dtype: torch.dtype, result: torch.dtype) -> str | None:
 def _of_matrices(
     multiply: Multiply, ctx: Any, grad: torch.Tensor, wanted: set[str]
 ) -> dict[str, torch.Tensor]:
-    op = Operation(*ctx.saved_tensors, *ctx.constants)
+    *tensors, offs = ctx.saved_tensors
+    op = Operation(*tensors, *ctx.constants)._replace(offs=offs)
     shapes = folding.matrix_shapes(ctx.shapes, op.activation)
     op = op._replace(**{name: each.reshape(shapes[name]) for name, each in tensors_of(op).items()})
     # The tile, the policy and the schedule were chosen for the forward shape.
@@ -75,6 +83,8 @@ def _of_matrices(
     found = {}
 
     grad = grad.reshape(shapes["out"])
+    if wanted & {"bias", "residual"}:
+        grad = within_groups(op, grad)
     if (scale_out := out_multiplier(op)) is not None:
         grad = grad.float() * scale_out
     if "residual" in wanted:
@@ -83,7 +93,7 @@ def _of_matrices(
     if op.activation is not None and wanted != {"residual"}:
         grad = _before_activation(multiply, op, grad)
     if "bias" in wanted:
-        found["bias"] = grad.sum(0, dtype=torch.promote_types(grad.dtype, ctx.dtypes["bias"]))
+        found["bias"] = _of_bias(multiply, op, grad, shapes["bias"], ctx.dtypes["bias"])
 
     op = op._replace(bias=None, activation=None)
     if operands := sorted(wanted & {"a", "b"}):
@@ -93,10 +103,24 @@ def _of_matrices(
             grad, op = grad * op.alpha, op._replace(alpha=1.0)
         grad = grad.to(dtype)
     if "a" in operands:
-        found["a"] = _of_left(multiply, op, grad, ctx.is_column_major[0])
+        found["a"] = _of_left(multiply, op, grad, shapes["a"], ctx.is_column_major[0])
     if "b" in operands:
-        found["b"] = _of_left(multiply, _transposed(op), grad.T, not ctx.is_column_major[1]).T
+        # It sums over the rows, so it cannot be the same in any batch.
+        op = _transposed(op)._replace(batch_invariant=False)
+        shape = *shapes["b"][:-2], shapes["b"][-1], shapes["b"][-2]
+        found["b"] = _of_left(multiply, op, grad.mT, shape, not ctx.is_column_major[1]).mT
     return found
+
+
+def _of_bias(
+    multiply: Multiply, op: Operation, grad: torch.Tensor, shape: Shape, dtype: torch.dtype
+) -> torch.Tensor:
+    dtype = torch.promote_types(grad.dtype, dtype)
+    if op.offs is None or len(shape) < 3:
+        return grad.sum(-2, keepdim=True, dtype=dtype).sum_to_size(shape)
+    ones = grad.new_ones(1, len(grad))
+    by_group = Operation(ones, grad, executor=op.executor, out_dtype=dtype, offs=op.offs)
+    return multiply(by_group).sum_to_size(shape)
 
 
 def _times(grad: torch.Tensor, beta: float, dtype: torch.dtype) -> torch.Tensor:
@@ -128,22 +152,25 @@ def _before_activation(multiply: Multiply, op: Operation, grad: torch.Tensor) ->
 
 
 def _of_left(
-    multiply: Multiply, op: Operation, grad: torch.Tensor, column_major: bool
+    multiply: Multiply, op: Operation, grad: torch.Tensor, shape: Shape, column_major: bool
 ) -> torch.Tensor:
     """The gradient of a: grad @ (b x scale_b).T, times a's own scales. It does not read a."""
     b, scale_b = op.b, op.scale_b
     if scale_b is not None and scale_b.numel() > 1:
         # This product sums along N, where the kernels cannot follow every kind of scale.
         b, scale_b = _scaled(b, scale_b).to(grad.dtype), None
-    dtype = grad.dtype if op.scale_a is None else torch.float32
-    product = op._replace(a=grad, b=b.T, scale_a=None, scale_b=scale_b, out_dtype=dtype)
-    result = multiply(_transposed(product)).T if column_major else multiply(product)
-    return result if op.scale_a is None else _scaled(result, op.scale_a)
+    is_shared = op.offs is None and tuple(shape[:-2]) != tuple(grad.shape[:-2])
+    dtype = grad.dtype if op.scale_a is None and not is_shared else torch.float32
+    product = op._replace(a=grad, b=b.mT, scale_a=None, scale_b=scale_b, out_dtype=dtype)
+    if op.offs is not None and grad.ndim != b.ndim:
+        column_major = grad.ndim == 3  # The groups' matrices must be the right operand.
+    result = multiply(_transposed(product)).mT if column_major else multiply(product)
+    return (result if op.scale_a is None else _scaled(result, op.scale_a)).sum_to_size(shape)
 
 
 def _transposed(op: Operation) -> Operation:
     a, b, scale_a, scale_b = (
-        each.T if each is not None and each.ndim == 2 else each for each in op[:4]
+        each.mT if each is not None and each.ndim > 1 else each for each in op[:4]
     )
     return op._replace(a=b, b=a, scale_a=scale_b, scale_b=scale_a)  # type: ignore[arg-type]
 
@@ -151,7 +178,7 @@ def _transposed(op: Operation) -> Operation:
 def _scaled(matrix: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     if scales.numel() == 1:
         return matrix.float() * scales.reshape(())
-    for axis, length in enumerate(matrix.shape):
-        if scales.shape[axis] not in (1, length):
+    for axis in (-2, -1):
+        if scales.shape[axis] not in (1, length := matrix.shape[axis]):
             scales = scales.repeat_interleave(PROMOTION_INTERVAL, axis).narrow(axis, 0, length)
     return matrix.float() * scales

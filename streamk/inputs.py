@@ -17,3 +17,4 @@ class Inputs(NamedTuple):
     beta: float
     residual: torch.Tensor | None
     scale_out: float | torch.Tensor | None
+    offs: torch.Tensor | None = None  # where each group ends

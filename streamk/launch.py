@@ -7,6 +7,7 @@ import torch
 from . import resident
 from .inputs import Inputs
 from .kernels import build, hopper, portable
+from .kernels.dealer import Dealer
 from .kernels.fusion import FusedArguments
 from .kernels.repack import Repack
 from .plans import Plan
@@ -19,7 +20,9 @@ class Launch:
     def __init__(
         self, plan: Plan, device: torch.device, stamps: torch.Tensor | None = None
     ) -> None:
-        """With `stamps`, the kernel is a tracing build that writes its times there."""
+        """With `stamps`, the kernel is a tracing build that writes its times there. It runs
+        the plan's own schedule, even for groups.
+        """
         kernel = KERNELS[plan.executor]
         variant = replace(kernel.Variant.of(plan), traced=stamps is not None)
         loaded = build.load(variant, device)
@@ -30,8 +33,13 @@ class Launch:
             None if axis is None else Repack(matrix, axis, plan.gpu, device)
             for matrix, axis in zip((plan.problem.a, plan.problem.b), plan.repacks, strict=True)
         )
-        rows, self._workers, self._slots = encode(plan.schedule, plan.reduction)
-        self._table = resident.upload(rows, device)
+        self._dealer = Dealer(plan, device) if plan.problem.is_grouped and stamps is None else None
+        if self._dealer:
+            self._workers, self._slots = plan.workers, max(plan.shares)
+            self._table = self._dealer.shares
+        else:
+            rows, self._workers, self._slots = encode(plan.schedule, plan.reduction)
+            self._table = resident.upload(rows, device)
         self._partials = self._slots * variant.slot_size
         self._device, self._index = device, device.index
         self._stamps = () if stamps is None else (stamps,)
@@ -49,6 +57,9 @@ class Launch:
             a = self._repack_a(a, stream)
         if self._repack_b:
             b = self._repack_b(b, stream)
+        if self._dealer:
+            table = self._dealer(inputs, out, stream)
+            counters_and_table = counters_and_table[0], table.data_ptr()
         partials = out.new_empty(self._partials, dtype=torch.float32) if self._partials else None
         self._launch(
             self._workers,

@@ -31,7 +31,7 @@ def matmul(data: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
 
 def multiply(op: Operation) -> torch.Tensor:
     """By the cheapest route that serves."""
-    tensors = op[: len(TENSORS)]
+    tensors = *op[: len(TENSORS)], op.offs
     if not routes.needs_dispatcher(tensors):
         return _Eager.apply(*op) if routes.needs_gradient(tensors) else operations.run(op)
     if op.schedule is not None or callable(op.policy):
@@ -43,6 +43,8 @@ def multiply(op: Operation) -> torch.Tensor:
         )
     if isinstance(op.activation, Activation):
         return _with_torch_fn(op)
+    if op.offs is not None and any(map(routes.is_dtensor, tensors)):
+        raise TypeError("grouped_matmul takes no DTensor; give it the local shards")
     routes.register_sharding_if_needed(op.a, op.b)
     return torch.ops.streamk.matmul.default(*op[:-1])
 
@@ -63,11 +65,12 @@ def _with_torch_fn(op: Operation) -> torch.Tensor:
     if (scale_out := operations.out_multiplier(op)) is not None:
         value = value * scale_out
     dtype = operations.result_dtype(op)
-    return formulas.saturated(value, dtype).to(dtype)
+    return formulas.saturated(operations.within_groups(op, value), dtype).to(dtype)
 
 
 def _shape(op: Operation) -> tuple[int, ...]:
-    return folding.result_shape(op.a.shape, op.b.shape, op.activation)
+    offs = None if op.offs is None else op.offs.shape
+    return folding.result_shape(op.a.shape, op.b.shape, op.activation, offs)
 
 
 class _Eager(torch.autograd.Function):

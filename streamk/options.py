@@ -22,13 +22,19 @@ class Options:
     schedule: Schedule | None = None
     executor: str | None = None
     fast_accum: bool = False
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
         check_reduction(self.reduction)
         if self.executor not in (None, *EXECUTORS):
             raise ValueError(f"unknown executor {self.executor!r}; choose {', '.join(EXECUTORS)}")
-        if not isinstance(self.fast_accum, bool):
-            raise TypeError(f"fast_accum must be True or False, not {self.fast_accum!r}")
+        for name in ("fast_accum", "batch_invariant"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}")
+        if self.batch_invariant:
+            self.check_uncut("batch_invariant=True")
+            if self.reduction == "atomic":
+                raise ValueError("batch_invariant=True conflicts with reduction='atomic'")
         if self.tile is not None:
             self.tile = checked_tile(self.tile)
         if self.workers is not None:
@@ -38,6 +44,17 @@ class Options:
         elif self.splits is not None and self.policy == "auto":
             self.policy = "split_k"
         self.splits = check_policy(self.policy, self.splits, ("auto", *POLICIES))
+
+    def check_uncut(self, what: str) -> None:
+        """`what` makes its own cuts, so the options may ask for none."""
+        for name in ("schedule", "splits"):
+            if getattr(self, name) is not None:
+                raise ValueError(f"{what} makes its own cuts, and conflicts with {name}")
+        if self.policy not in ("auto", "data_parallel"):
+            raise ValueError(
+                f"{what} makes its own cuts, and conflicts with policy={self.policy!r}; "
+                "choose auto or data_parallel"
+            )
 
     def _adopt(self, schedule: Schedule) -> None:
         if not isinstance(schedule, Schedule):

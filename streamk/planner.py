@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from . import cost, schedulers
+from . import cost, fitting, grouping
 from .activations import Activation
-from .dtypes import FNUZ
-from .fitting import hopper_shapes, portable_shapes
+from .dtypes import FNUZ, PROMOTION_INTERVAL
 from .gpus import H100, Gpu
-from .kernel_shapes import KernelShape, ReferenceShape
+from .kernel_shapes import HopperShape, KernelShape, ReferenceShape
 from .options import Options
-from .plans import Candidate, Plan, sides, slot_bytes
+from .plans import Candidate, Plan, slot_bytes
 from .problem import Problem
-from .schedulers import POLICIES, IterationSpace, policies
+from .schedulers import POLICIES, IterationSpace, Schedule, policies, summation
+from .schedulers.schedules import dealt
+from .schedulers.segments import GRAIN, count_segments, segment_units
 
 WORKSPACE_LIMIT = 63_000_000  # for partials, which leaves 1 MB of 64 for counters
 
@@ -31,21 +33,35 @@ def make_plan(problem: Problem, gpu: Gpu | None, options: Options, emulated: boo
     gpu = gpu or H100
     shapes = kernel_shapes(problem, gpu, executor, options, any_tile=not needs_kernel)
     workers = options.workers or gpu.sms
-    sizes = problem.m, problem.n, problem.k
-    schedule, policy, splits = options.schedule, options.policy, None
-    is_named = schedule is None and isinstance(policy, str)
-    candidates = _rank(problem, gpu, shapes, workers, options if is_named else Options())
-    shape = candidates[0].kernel_shape
-    if is_named:
-        policy, splits = candidates[0].policy, candidates[0].splits
-    if schedule is None:
-        schedule = schedulers.schedule(*sizes, shape.tile, workers, policy, splits)
-    elif (schedule.space.m, schedule.space.n, schedule.space.k) != sizes:
-        raise ValueError(f"{schedule!r} does not fit this {sides(sizes)} product")
-    reasons = candidates if is_named else ()
-    return Plan(
-        problem, gpu, executor, shape, schedule, options.reduction, options.fast_accum, reasons
-    )
+    is_named = options.schedule is None and isinstance(options.policy, str)
+    if problem.is_grouped:
+        options.check_uncut("grouped_matmul")
+        if options.batch_invariant or not problem.groups_rows:
+            options = replace(options, policy="data_parallel")
+    segments = 1
+    if options.batch_invariant and not problem.is_grouped:
+        segments = count_segments(problem.b.shape[1], problem.k)
+    candidates = _rank(problem, gpu, shapes, workers, options if is_named else Options(), segments)
+    best = candidates[0]
+    shares: tuple[int, ...] = ()
+    shape = best.kernel_shape
+    space = problem.space(shape.tile)
+    if problem.is_grouped:
+        cuts = options.policy == "auto" and space.steps
+        shares = grouping.last_wave_shares(problem, gpu, shape, workers) if cuts else (0,) * workers
+        schedule = grouping.schedule_of_groups(space, workers, shares)
+    elif options.schedule is not None:
+        schedule = options.schedule
+        if schedule.space != space:
+            raise ValueError(f"{schedule!r} does not fit this {space} product")
+    elif segments > 1 and space.steps:
+        units = segment_units(space, workers, best.deal, segments)
+        schedule = Schedule(space, workers, best.policy, units)
+    else:
+        named = (best.policy, best.splits) if is_named else (options.policy, None)
+        schedule = dealt(space, workers, *named)
+    how = options.reduction, options.fast_accum, candidates if is_named else (), shares
+    return Plan(problem, gpu, executor, shape, schedule, *how)
 
 
 def executors(gpu: Gpu | None) -> tuple[str, ...]:
@@ -75,7 +91,32 @@ def _beyond_wgmma(problem: Problem) -> str | None:
         return "FP32 unless torch's matmul precision allows TF32"
     if any(each.dtype in FNUZ for each in (problem.a, problem.b, problem.out)):
         return "the fnuz formats"
+    if problem.groups_rows and not _read_in_place(problem, _hopper_shapes(problem, Options())):
+        return "experts' weights that it would have to copy"
+    if problem.is_grouped and not problem.groups_rows and not _is_16_bit(problem):
+        return "groups that divide K, unless both operands have 16 bits"
     return None
+
+
+def _is_16_bit(problem: Problem) -> bool:
+    return problem.a.dtype.itemsize == problem.b.dtype.itemsize == 2
+
+
+def _hopper_shapes(problem: Problem, options: Options) -> list[HopperShape]:
+    return fitting.hopper_shapes(problem, problem.promotes(options.fast_accum))
+
+
+def _read_in_place(problem: Problem, shapes: list[HopperShape]) -> list[HopperShape]:
+    """A copy of B would read the weights of experts that have no rows."""
+    return [shape for shape in shapes if fitting.repacks(problem, shape)[1] is None]
+
+
+def _summing_alike(problem: Problem, shapes: list[HopperShape]) -> list[HopperShape]:
+    """Block scales are applied at every step, so with them the steps must be of one length."""
+    if not problem.has_block_scales:
+        return shapes
+    depth = PROMOTION_INTERVAL // min(problem.a.dtype.itemsize, problem.b.dtype.itemsize)
+    return [shape for shape in shapes if shape.depth == depth]
 
 
 def kernel_shapes(
@@ -83,9 +124,14 @@ def kernel_shapes(
 ) -> Sequence[KernelShape]:
     shapes: Sequence[KernelShape]
     if executor == "portable" or _beyond_wgmma(problem):
-        shapes = portable_shapes(problem, gpu)
+        shapes = fitting.portable_shapes(problem, gpu)
+        if options.batch_invariant:
+            # Triton picks its instructions by the tile, and they do not all round alike.
+            shapes = [shape for shape in shapes if shape.tile[:2] == (64, 64)]
     else:
-        shapes = hopper_shapes(problem, problem.promotes(options.fast_accum))
+        fitted = _hopper_shapes(problem, options)
+        fitted = _read_in_place(problem, fitted) if problem.groups_rows else fitted
+        shapes = _summing_alike(problem, fitted) if options.batch_invariant else fitted
     if options.tile is None:
         return shapes
     pinned = [shape for shape in shapes if shape.tile == options.tile]
@@ -94,11 +140,18 @@ def kernel_shapes(
         raise ValueError(
             f"the {executor} kernel has no tile {options.tile} for this call; it has {tiles}"
         )
+    if options.batch_invariant and GRAIN % options.tile[2]:
+        raise ValueError(f"batch_invariant=True needs a tile_k that divides {GRAIN}")
     return pinned or [ReferenceShape(options.tile)]
 
 
 def _rank(
-    problem: Problem, gpu: Gpu, shapes: Sequence[KernelShape], workers: int, options: Options
+    problem: Problem,
+    gpu: Gpu,
+    shapes: Sequence[KernelShape],
+    workers: int,
+    options: Options,
+    segments: int,
 ) -> tuple[Candidate, ...]:
     """The candidates, fastest first, but those within the workspace limit before the others."""
     models = [(cost.Model(problem, gpu, shape, workers), shape) for shape in shapes]
@@ -108,9 +161,13 @@ def _rank(
         if model.floor() > best:
             break
         slot = slot_bytes(problem, shape.tile)
-        for policy, splits in choices(model.space, workers, options, slot):
+        if options.batch_invariant:
+            pairs = _invariant_choices(model.space, workers, options, segments)
+        else:
+            pairs = choices(model.space, workers, options, slot)
+        for policy, splits in pairs:
             deal = policies.deal(model.space, workers, policy, splits)
-            candidate = Candidate(model.estimate(deal), shape, policy, splits, deal)
+            candidate = Candidate(model.estimate(deal, segments), shape, policy, splits, deal)
             excess = max(deal.most_partials * slot - WORKSPACE_LIMIT, 0)
             best = best if excess else min(best, candidate.estimate.total)
             ranked.append(((excess, candidate.estimate.total), candidate))
@@ -134,8 +191,20 @@ def choices(
     else:
         yield "data_parallel", None
         if ragged:
-            equal_parts = "split_k" if space.tiles < workers else "hybrid_one_tile"
-            yield from ((equal_parts, count) for count in parts)
-            yield from (
-                (name, None) for name in POLICIES if name not in ("data_parallel", "split_k")
-            )
+            yield from ((_equal_parts(space, workers), count) for count in parts)
+            streaming = [name for name in POLICIES if name not in ("data_parallel", "split_k")]
+            yield from ((name, None) for name in (["hybrid_one_tile"] if space.ends else streaming))
+
+
+def _invariant_choices(
+    space: IterationSpace, workers: int, options: Options, segments: int
+) -> Iterator[tuple[str, int | None]]:
+    """Fold every tile; or spread the last wave's, if a finisher can gather all their segments."""
+    yield "data_parallel", None
+    most = min(workers, summation.fan_in(space.tile) + 1)
+    if options.policy == "auto" and space.tiles % workers and 1 < segments <= most:
+        yield _equal_parts(space, workers), segments
+
+
+def _equal_parts(space: IterationSpace, workers: int) -> str:
+    return "split_k" if space.tiles < workers and not space.ends else "hybrid_one_tile"

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from . import fitting
+from . import fitting, grouping
 from .cost import Estimate
 from .gpus import Gpu
 from .kernel_shapes import HopperShape, KernelShape
-from .problem import Matrix, Problem
+from .problem import Problem
 from .schedulers import Schedule, encode
 from .schedulers.policies import Deal
 from .schedulers.space import Tile
@@ -36,6 +36,7 @@ class Plan:
     reduction: str
     fast_accum: bool
     candidates: tuple[Candidate, ...] = ()  # best first; empty if the caller made the units
+    shares: tuple[int, ...] = ()  # with groups: those of the last wave, by its count of tiles
 
     @property
     def tile(self) -> Tile:
@@ -68,7 +69,7 @@ class Plan:
     def repacked(self) -> Problem:
         """The problem as the kernel meets it."""
         a, b = (
-            matrix if axis is None else Matrix.packed(matrix.dtype, matrix.shape, axis)
+            matrix if axis is None else matrix.repacked(axis)
             for matrix, axis in zip((self.problem.a, self.problem.b), self.repacks, strict=True)
         )
         return replace(self.problem, a=a, b=b)
@@ -76,14 +77,20 @@ class Plan:
     @property
     def workspace_bytes(self) -> int:
         """The FP32 partials of one call."""
-        return encode(self.schedule, self.reduction).slots * slot_bytes(self.problem, self.tile)
+        slots = max(self.shares) if self.shares else encode(self.schedule, self.reduction).slots
+        return slots * slot_bytes(self.problem, self.tile)
+
+    def with_ends(self, ends: tuple[int, ...]) -> "Plan":
+        """The plan of groups of rows, once it is known where they end."""
+        space = replace(self.schedule.space, ends=ends)
+        return replace(self, schedule=grouping.schedule_of_groups(space, self.workers, self.shares))
 
     def __repr__(self) -> str:
         problem, schedule = self.problem, self.schedule
         a, b, out = problem.a, problem.b, problem.out
         cut = int((schedule.workers_per_tile > 1).sum())
         lines = {
-            "problem": f"{problem.m}x{b.shape[1]}x{problem.k}, "
+            "problem": f"{replace(schedule.space, n=b.shape[1])}, "
             f"{a.dtype.name} x {b.dtype.name} -> {out.dtype.name}" + ", as TF32" * self.uses_tf32,
             "executor": f"{self.executor}, planned for {self.gpu.name}",
             "tile": _describe(self.kernel_shape),
@@ -98,6 +105,8 @@ class Plan:
         copied = [name for name, axis in zip("ab", self.repacks, strict=True) if axis is not None]
         if copied:
             lines["repack"] = f"{' and '.join(copied)}, to a layout that TMA and wgmma can read"
+        if problem.is_grouped:
+            lines["table"] = "written on the device, by a kernel that reads offs"
         text = [f"{name:<10} {line}" for name, line in lines.items()]
         return "\n".join(text + self._reasons())
 
@@ -105,11 +114,12 @@ class Plan:
         if not self.candidates:
             return []
         best: dict[str, Candidate] = {}
+        grouped = self.problem.is_grouped
         for candidate in self.candidates:
             best.setdefault(candidate.policy, candidate)
         lines = [
             f"{'why':<10} the fastest of {len(self.candidates)} candidates; "
-            "each policy at its best, in predicted us:",
+            f"each policy at its best, in predicted us{' for typical groups' * grouped}:",
             f"  {'policy':<19}{'tile':<13}{'total':>9}{'compute':>9}{'memory':>9}{'reduction':>11}",
         ]
         for estimate, shape, policy, splits, _ in list(best.values())[:_SHOWN]:

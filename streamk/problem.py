@@ -1,22 +1,33 @@
 """What a plan depends on: the shapes, formats and layouts of a call, and none of its data."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from .activations import Activation
 from .dtypes import Dtype
-from .schedulers.space import ceil_div
+from .schedulers.space import IterationSpace, Tile, ceil_div
 
 # TMA and vector loads need addresses and pitches that are multiples of this many bytes.
 ALIGNMENT = 16
 CACHE_LINE = 128
+MAX_GROUPS = 4096
+# The descriptors that clip a block at its group's end reach this far.
+MAX_GROUPED_ROWS = 2**30
 
 
 class Matrix(NamedTuple):
+    """Or a stack of `matrices`, one for each problem."""
+
     dtype: Dtype
     shape: tuple[int, int]
     strides: tuple[int, int]  # in elements
-    aligned_start: bool = True
+    aligned_start: bool = True  # of every matrix
+    matrices: int = 1
+    problem_stride: int = 0
+    ragged_axis: int | None = None  # along which groups begin and end anywhere
 
     @classmethod
     def packed(cls, dtype: Dtype, shape: tuple[int, int], axis: int) -> "Matrix":
@@ -24,23 +35,32 @@ class Matrix(NamedTuple):
         pitch = ceil_div(shape[axis] * dtype.itemsize, CACHE_LINE) * CACHE_LINE // dtype.itemsize
         return cls(dtype, shape, (pitch, 1) if axis else (1, pitch))
 
+    def repacked(self, axis: int) -> "Matrix":
+        strides = self.packed(self.dtype, self.shape, axis).strides
+        apart = max(strides) * self.shape[1 - axis] if self.matrices > 1 else 0
+        return self._replace(strides=strides, aligned_start=True, problem_stride=apart)
+
     @property
     def transposed(self) -> "Matrix":
         return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
 
     @property
     def nbytes(self) -> int:
-        return self.shape[0] * self.shape[1] * self.dtype.itemsize
+        return self.matrices * self.shape[0] * self.shape[1] * self.dtype.itemsize
 
     @property
     def inner_axis(self) -> int:
         """The axis along which neighbours lie closest in memory: 1 if row-major, else 0."""
+        if self.ragged_axis is not None:
+            return 1 - self.ragged_axis  # the only one along which vectors can be aligned
         if 1 in self.shape:
             return int(self.shape[0] == 1)
         return int(self.strides[1] == 1 or self.strides[0] > self.strides[1] > 0)
 
     def pitch(self, axis: int) -> int | None:
         """The stride between lines that run along `axis`, if they are contiguous and aligned."""
+        if axis == self.ragged_axis:
+            return None
         if not self.aligned_start or (self.strides[axis] != 1 and self.shape[axis] > 1):
             return None
         lines = self.packed(self.dtype, self.shape, axis) if self.shape[1 - axis] == 1 else self
@@ -62,10 +82,17 @@ class Scale(NamedTuple):
     lines: int  # that share a scale: 1, 128, or 0 for all
     blocked: bool  # whether it changes every 128 elements of K
     strides: tuple[int, int]  # between lines' scales, and along K
+    problem_stride: int = 0
 
 
 @dataclass(frozen=True)
 class Problem:
+    """One product, or a stack of `count`: a batch, or groups whose ends lie on the device.
+
+    Groups divide M and each has its own B; or, for B's gradient, they divide K and each has its
+    own output.
+    """
+
     a: Matrix
     b: Matrix
     out: Matrix
@@ -76,6 +103,20 @@ class Problem:
     residual: Matrix | None = None
     scale_out: type | None = None  # float, or Scale for a tensor
     tf32: bool = False
+    count: int = 1
+    offs_stride: int | None = None  # of the groups' ends, if it has groups
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.offs_stride is not None
+
+    @property
+    def groups_rows(self) -> bool:
+        return self.a.ragged_axis == 0
+
+    @property
+    def is_stack(self) -> bool:
+        return self.count != 1 or self.is_grouped
 
     @property
     def m(self) -> int:
@@ -89,6 +130,12 @@ class Problem:
     @property
     def k(self) -> int:
         return self.a.shape[1]
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        """Of the whole result, once folded."""
+        is_one = self.groups_rows or self.count == 1
+        return self.out.shape if is_one else (self.count, *self.out.shape)
 
     @property
     def halves(self) -> int:
@@ -113,6 +160,18 @@ class Problem:
     def halves_are_aligned(self) -> bool:
         """Whether the second half of a row-major B starts a vector."""
         return self.halves == 1 or self.n * self.b.dtype.itemsize % ALIGNMENT == 0
+
+    def space(self, tile: Tile) -> IterationSpace:
+        """Groups of rows get typical sizes, and groups of K are taken for a batch."""
+        if self.groups_rows:
+            return IterationSpace(self.m, self.n, self.k, tile, ends=self._typical_ends)
+        return IterationSpace(self.m, self.n, self.k, tile, self.count)
+
+    @functools.cached_property
+    def _typical_ends(self) -> tuple[int, ...]:
+        """Of exponentially distributed sizes: too small a tile costs more than too large a one."""
+        sizes = np.cumsum(-np.log((np.arange(self.count) + 0.5) / self.count))
+        return tuple(np.rint(sizes / sizes[-1] * self.m).astype(int).tolist())
 
     def promotes(self, fast_accum: bool) -> bool:
         """Whether the sum leaves the tensor core at every step."""

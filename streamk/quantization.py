@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from . import devices, dtypes, formulas, resident, routes
-from .arguments import NotInMemoryError, Signature, check_tensor, checked_matrix, signature
+from .arguments import NotInMemoryError, Signature, check_tensor, signature
+from .checks import checked_matrix
 from .problem import Matrix
 from .refusal import refused
 from .schedulers.space import MAX_DIMENSION, ceil_div, whole_number

@@ -4,12 +4,12 @@ Given another way to multiply, it is the emulator. So all that follows the sums 
 kernels round it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
 
-from . import formulas
+from . import formulas, stacks
 from .blocks import Block, blocks
 from .inputs import Inputs
 from .plans import Plan
@@ -50,25 +50,30 @@ def run(
     multiply: Multiply = multiply_in_fp64,
     partial_dtype: torch.dtype = torch.float32,
 ) -> None:
-    problem, finished = plan.problem, []
-    for block in blocks(plan.schedule, _MOST_SUMS[out.device.type]):
-        halves = (block._replace(columns=half) for half in formulas.halves(problem, block.columns))
-        totals = [
-            _reduce(plan, block, multiply(problem, inputs, half).to(partial_dtype)).float()
-            for half in halves
-        ]
-        at = block.rows, block.columns
-        finished.append((at, _finish(problem, inputs, totals, *at, out.dtype)))
+    """A plan without steps has only the epilogue, of zero, and runs on any device."""
+    if inputs.offs is not None and plan.problem.groups_rows and out.numel():
+        plan = plan.with_ends(stacks.read_ends(inputs.offs, plan.problem.m))
+    result = out.new_zeros(out.shape)
+    for _, own_plan, own_inputs, own_result, *_ in stacks.parts(plan, inputs, result):
+        for at, totals in _totals(own_plan, own_inputs, multiply, partial_dtype):
+            own_result[at] = _finish(own_plan.problem, own_inputs, totals, *at, out.dtype)
     # Last, so that an activation that raises leaves `out` as it was.
-    for at, values in finished:
-        out[at] = values
+    out.copy_(result)
 
 
-def run_empty(plan: Plan, inputs: Inputs, out: torch.Tensor) -> None:
-    """With no steps there is only the epilogue, of zero. It runs on any device."""
+def _totals(
+    plan: Plan, inputs: Inputs, multiply: Multiply, partial_dtype: torch.dtype
+) -> Iterator[tuple[tuple[slice, slice], Iterable[torch.Tensor]]]:
+    """Rectangles of the output, each with its sums for each half of B."""
     problem = plan.problem
-    zeros = out.new_zeros((problem.halves, *out.shape), dtype=torch.float32)
-    out.copy_(_finish(problem, inputs, zeros, slice(0, problem.m), slice(0, problem.n), out.dtype))
+    if not plan.schedule.space.steps:
+        zeros = inputs.a.new_zeros((problem.halves, *problem.out.shape), dtype=torch.float32)
+        yield (slice(0, problem.m), slice(0, problem.n)), zeros
+        return
+    for block in blocks(plan.schedule, _MOST_SUMS[inputs.a.device.type]):
+        halves = (block._replace(columns=half) for half in formulas.halves(problem, block.columns))
+        sums = (multiply(problem, inputs, half).to(partial_dtype) for half in halves)
+        yield (block.rows, block.columns), [_reduce(plan, block, each).float() for each in sums]
 
 
 def _reduce(plan: Plan, block: Block, sums: torch.Tensor) -> torch.Tensor:
@@ -102,7 +107,8 @@ def _finish(
 ) -> torch.Tensor:
     pairs = zip(totals, formulas.halves(problem, columns), strict=True)
     arguments = [formulas.affine(problem, inputs, total, rows, half) for total, half in pairs]
-    value = formulas.with_residual(
-        inputs, formulas.activate(problem.activation, arguments), rows, columns
-    )
+    if problem.activation is not None:
+        # In FP32, torch rounds an activation differently at the end of a row of vectors.
+        arguments = [formulas.activate(problem.activation, [x.double() for x in arguments]).float()]
+    value = formulas.with_residual(inputs, arguments[0], rows, columns)
     return formulas.saturated(formulas.with_scale_out(inputs, value), dtype).to(dtype)

@@ -47,7 +47,7 @@ def needs_dispatcher(arguments: Sequence[Any]) -> bool:
     return any(map(is_wrapper, arguments))
 
 
-def is_dtensor(tensor: torch.Tensor) -> bool:
+def is_dtensor(tensor: object) -> bool:
     return hasattr(tensor, "device_mesh")
 
 

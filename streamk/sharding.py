@@ -36,9 +36,14 @@ def _matmul(*inputs: Any) -> list[_Rule]:
 def _divisions(op: Any) -> Iterator[_Division]:
     a, b = op.a, op.b
     rank = len(folding.result_shape(a.shape, b.shape, op.activation))
-    first = rank - (a.ndim - 1) - (b.ndim > 1)  # the result's dimension that is a's first
     yield {}
-    for axis in range(a.ndim - 1):
+    if folding.batch_shape(a.shape, b.shape):
+        yield from _of_batch(op, rank - 1 - (a.ndim > 1))
+        axes = range(max(a.ndim - 2, 0), a.ndim - 1)
+    else:
+        axes = range(a.ndim - 1)
+    first = rank - (a.ndim - 1) - (b.ndim > 1)  # the result's dimension that is a's first
+    for axis in axes:
         rows = Shard(first + axis)
         yield {"out": rows, "residual": rows, **_cut("a", a, op.scale_a, axis)}
     # With SwiGLU a column of the result needs two distant ones of b.
@@ -55,6 +60,18 @@ def _divisions(op: Any) -> Iterator[_Division]:
             **_cut("a", a, op.scale_a, a.ndim - 1),
             **_cut("b", b, op.scale_b, max(b.ndim - 2, 0)),
         }
+
+
+def _of_batch(op: Any, rank: int) -> Iterator[_Division]:
+    """Along each of the batch's dimensions. What is broadcast along it stays whole."""
+    for axis in range(rank):
+        division: _Division = {}
+        for name, tensor in tensors_of(op).items():
+            own = axis - rank + tensor.ndim - 2
+            if name != "residual" and own >= 0 and tensor.shape[own] != 1:
+                division[name] = Shard(own)
+        if division:
+            yield division | dict.fromkeys(("out", "residual"), Shard(axis))
 
 
 def _cut(name: str, operand: Any, scales: Any, axis: int) -> _Division:

@@ -29,7 +29,8 @@ def trace(a: torch.Tensor, b: torch.Tensor, **options: Any) -> Trace:
     rows = rows_of_units(plan.schedule)
     stamps = a.new_zeros((int(rows.max()) + 1, LANES, len(MOMENTS)), dtype=torch.int64)
     launch, like = Launch(plan, a.device, stamps), plan.problem.out
-    out = a.new_empty_strided(like.shape, like.strides, dtype=getattr(torch, like.dtype.torch))
+    shape, strides = (like.matrices, *like.shape), (like.problem_stride, *like.strides)
+    out = a.new_empty_strided(shape, strides, dtype=getattr(torch, like.dtype.torch))
     launch(inputs, out)
     a.new_empty(2 * plan.gpu.l2_bytes, dtype=torch.uint8).amax()
     launch(inputs, out)

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from . import devices, direct, planner, routes
-from .arguments import Call, Signature, check_tensor, checked_matrix, read_call, signature
+from .arguments import Call, Signature, check_tensor, read_call, signature
 from .calls import split_options
+from .checks import checked_matrix
 from .dtypes import PROMOTION_INTERVAL
 from .nn import Linear
 from .options import Options

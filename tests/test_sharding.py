@@ -97,6 +97,33 @@ def check_every_placement(mesh):
             torch.testing.assert_close(c.full_tensor(), wanted)
 
 
+def check_batches(mesh):
+    """A batch divides with no traffic, and any other placement is still right."""
+    for shapes in (
+        [(4, 6, 8), (4, 8, 2)],
+        [(6, 8), (4, 8, 2)],
+        [(2, 1, 6, 8), (4, 8, 2)],
+        [(8,), (4, 8, 2)],
+    ):
+        a, b = (torch.randn(shape) for shape in shapes)
+        bias = torch.randn(4, 1, 2)
+        wanted = streamk.matmul(a, b, bias=bias)
+        for places in itertools.product(
+            *([Replicate(), *map(Shard, range(x.ndim))] for x in (a, b))
+        ):
+            left, right = (
+                distribute_tensor(x, mesh, [p]) for x, p in zip((a, b), places, strict=True)
+            )
+            c = streamk.matmul(left, right, bias=distribute_tensor(bias, mesh, [Replicate()]))
+            torch.testing.assert_close(c.full_tensor(), wanted)
+    a, b = (distribute_tensor(torch.randn(4, 6, 6), mesh, [Shard(0)]) for _ in range(2))
+    with CommDebugMode() as traffic:
+        assert streamk.matmul(a, b).placements == (Shard(0),)
+    assert traffic.get_total_counts() == 0
+    with pytest.raises(TypeError, match="takes no DTensor"):
+        streamk.grouped_matmul(torch.ones(4, 6), b, torch.arange(4, dtype=torch.int32))
+
+
 def check_the_rule_follows_the_options(mesh):
     a, b = torch.randn(4, 8), torch.randn(8, 4)
     left, right = distribute_tensor(a, mesh, [Shard(1)]), distribute_tensor(b, mesh, [Shard(0)])
@@ -134,6 +161,7 @@ if __name__ == "__main__":
     check_training(mesh)
     check_fp8_layers(mesh)
     check_every_placement(mesh)
+    check_batches(mesh)
     check_the_rule_follows_the_options(mesh)
     check_gradients_of_an_activation(mesh)
     distributed.destroy_process_group()

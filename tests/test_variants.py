@@ -20,18 +20,31 @@ from operands import (
     integers,
     pair,
     scaled_pair,
+    scales,
+)
+from stacked import (
+    assert_equal,
+    by_group,
+    groups,
+    integer_stack,
+    offsets,
+    stack_among_nans,
+    stacked_scales,
 )
 
 import streamk
-from streamk import dtypes, fitting, formulas, gpus, schedulers
+from streamk import direct, dtypes, fitting, formulas, gpus, planner, schedulers, views
+from streamk.arguments import Call, read_call
 from streamk.calls import plan_with_inputs
+from streamk.checks import checked_problem
 from streamk.kernel_shapes import HOPPER_16_BIT, HOPPER_FP8, HOPPER_IN_REGISTERS, PORTABLE
+from streamk.options import Options
 from streamk.problem import Matrix, Problem, Scale
 
 pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget
 
-from streamk.kernels import build, hopper, portable, repack
+from streamk.kernels import build, dealer, hopper, portable, repack
 from streamk.launch import Launch
 
 SM_90 = GPUTarget("cuda", 90, 32)
@@ -130,9 +143,9 @@ def is_legal(name, case):
         )
     )
     gated = case["epilogue"] == "swiglu"
-    scales = [KINDS[each] for each in case["scales"]]
+    kinds = [KINDS[each] for each in case["scales"]]
     out = Matrix.packed(dtypes.FP32, (m, n // (1 + gated)), 1)
-    problem = Problem(a, b, out, *scales, activation="swiglu" if gated else None)
+    problem = Problem(a, b, out, *kinds, activation="swiglu" if gated else None)
     return fitted(name, case, problem, problem.promotes(case.get("fast_accum", False))) is not None
 
 
@@ -166,6 +179,62 @@ def test_variant(name, case):
                 out.float(), wanted, rtol=0, atol=0, msg=f"{policy}: {{}}".format
             )
         assert int(storage.isnan().sum()) == storage.numel() - out.numel()
+
+
+STACKS = {
+    "bf16": ("bf16", "RC", ("none", "none")),
+    "bf16-transposed": ("bf16", "CR", ("none", "line")),
+    "fp8-blocks": ("fp8", "RC", ("1x128", "128x128")),
+    "fp8-transposed": ("fp8", "RR", ("line", "line")),
+    "fp8-weights": ("bf16xfp8", "RC", ("none", "128x128")),
+}
+
+
+def stack_call(kind, name, device):
+    """The operands, options and exact result of a batch, or of groups of rows or of K."""
+    (names, layouts, granularities), (m, n, k), sizes = STACKS[name], SHAPE, [0, 301, 1, 0, 150]
+    if kind == "depths":
+        a, b = pair(m, n, 464, PAIRS[names], "CR", device)
+        spans = itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(sizes)]))
+        exact = torch.stack([a[:, span].double() @ b[span].double() for span in spans])
+        return a, b, {"offs": offsets(sizes, device)}, exact
+    a, b, offs = groups(sizes, n, k, PAIRS[names], layouts, device, spare=m - sum(sizes))
+    if kind == "batch":
+        a, b = map(integer_stack, [5, 5], [(m, k), (k, n)], PAIRS[names], layouts, [device] * 2)
+    scale_a, each_a = scales(granularities[0], m, k, device)
+    scale_b, each_b = stacked_scales(5, granularities[1], n, k, device)
+    options = {"scale_a": scale_a, "scale_b": None if scale_b is None else scale_b.mT}
+    left, right = a.double() * each_a, (b.double().mT * each_b).mT
+    if kind == "batch":
+        return a, b, options, left @ right
+    return a, b, options | {"offs": offs}, by_group(left, right, offs)
+
+
+@pytest.mark.parametrize("third", range(3))
+@pytest.mark.parametrize(
+    ("kind", "name"), [*itertools.product(["batch", "rows"], STACKS), ("depths", "bf16")]
+)
+def test_stacks(kind, name, third):
+    """A GPU runs every kernel shape. Without one, three of them compile."""
+    a, b, options, result = stack_call(kind, name, "cuda" if HAS_HOPPER else "cpu")
+    out, storage = stack_among_nans(5, SHAPE[:2], BF16, "R", a.device)
+    out = out[0] if kind == "rows" else out
+    fields, inputs = read_call(a, b, out=out, **options)
+    call = views.folded(Call(*fields))[0]
+    shapes = planner.kernel_shapes(checked_problem(call), gpus.H100, "hopper", Options())
+    for shape in shapes[third::3] if HAS_HOPPER else [shapes[third * (len(shapes) - 1) // 2]]:
+        plan = direct.planned(call, gpus.H100, Options(tile=shape.tile, workers=29))
+        plan = dataclasses.replace(plan, kernel_shape=shape)
+        kernel = build.compile_variant(hopper.Variant.of(plan), SM_90)
+        assert kernel.metadata.shared <= fitting.HOPPER_SHARED_BYTES
+        if kind != "batch":
+            assert (
+                "griddepcontrol" in build.compile_variant(dealer.Variant.of(plan), SM_90).asm["ptx"]
+            )
+        if HAS_HOPPER:
+            Launch(plan, out.device)(inputs, out.fill_(torch.nan))
+            assert_equal(out, result, shape)
+            assert int(storage.isnan().sum()) == storage.numel() - out.numel()
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -11,10 +11,9 @@ from rich.console import Console
 from rich.progress import Progress
 
 from .. import direct, dtypes, gpus, reference
-from ..arguments import reshaped
 from ..calls import read_keywords
-from ..folding import result_shape
 from ..gpus import Gpu
+from ..views import reshaped
 from . import chains
 from .arithmetic import Arithmetic
 from .models import GENERATIONS, Accumulator, Model, check_model
@@ -50,7 +49,7 @@ def emulate(
     """
     check_model(model)
     dtypes.from_torch("partial_dtype", partial_dtype, dtypes.WIDE)
-    call, planning, inputs = read_keywords(a, b, options)
+    call, planning, inputs, shape = read_keywords(a, b, options)
     if a.device.type not in ("cpu", "cuda"):
         raise ValueError(f"emulate runs on the CPU and on GPUs, not on {a.device}")
     if isinstance(model, Accumulator) and planning.policy == "auto":
@@ -64,14 +63,11 @@ def emulate(
         direct.claim(out, inputs)
 
     inputs = reshaped(inputs, call)
-    result = a.new_empty(problem.out.shape, dtype=getattr(torch, problem.out.dtype.torch))
-    if plan.schedule.space.steps:
-        with _progress(problem.m * problem.b.shape[1] * problem.k, progress) as advance:
-            multiply = functools.partial(multiplier(a.device), arithmetic, advance)
-            reference.run(plan, inputs, result, multiply, partial_dtype)
-    else:
-        reference.run_empty(plan, inputs, result)
-    result = result.view(result_shape(a.shape, b.shape, problem.activation))
+    result = a.new_empty(problem.out_shape, dtype=getattr(torch, problem.out.dtype.torch))
+    with _progress(result.numel() * problem.halves * problem.k, progress) as advance:
+        multiply = functools.partial(multiplier(a.device), arithmetic, advance)
+        reference.run(plan, inputs, result, multiply, partial_dtype)
+    result = result.view(shape)
     return result if out is None else out.copy_(result)
 
 

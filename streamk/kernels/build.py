@@ -27,6 +27,7 @@ _ALSO_COMPILED = (
     "emulation/arithmetic.py",
     "fitting.py",
     "kernel_shapes.py",
+    "problem.py",
     "schedulers/table.py",
     "schedulers/traces.py",
 )
@@ -127,9 +128,13 @@ def _load(variant: Variant) -> Loaded:
     # Triton's launcher would encode every descriptor at every call. Declared as what they lower
     # to, they pass through it already encoded.
     lowered: list[str] = []
+    ranks = (len(each["block_size"]) for each in tensor_maps)
     for _, leaf in leaves(variant.source().types):
-        descriptor = leaf.startswith("tensordesc")
-        lowered += ["nvTmaDesc", "i32", "i32", "i64", "i64"] if descriptor else [str(leaf)]
+        if leaf.startswith("tensordesc"):
+            rank = next(ranks)
+            lowered += ["nvTmaDesc", *["i32"] * rank, *["i64"] * rank]
+        else:
+            lowered.append(str(leaf))
     kernel.src = SimpleNamespace(signature=dict(enumerate(lowered)))
     if tensor_maps:
         kernel.metadata = kernel.metadata._replace(tensordesc_meta=None)

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from .formats import narrow
-from .strided import locate
+from .fusion import Fused, Lines
+from .strided import locate, matrix_of
 
 
 class Factors(NamedTuple):
@@ -21,16 +22,41 @@ class Factors(NamedTuple):
 @triton.jit
 def read_factors(fused, fusion: tl.constexpr):
     product = fused.factor
-    if fusion.a.per_tensor:
-        product *= tl.load(fused.scale_a)
     if fusion.b.per_tensor:
         product *= tl.load(fused.scale_b)
+    # Last, as a row's own scale would be: with one row, the two are the same call.
+    if fusion.a.per_tensor:
+        product *= tl.load(fused.scale_a)
     out = 1.0
     if fusion.scale_out == "fp32":
         out = fused.scale_out
     elif fusion.scale_out is not None:
         out = tl.load(fused.scale_out)
     return Factors(product, out)
+
+
+@triton.jit
+def fused_of(problem, fused, fusion: tl.constexpr):
+    """One problem's scales, bias and residual."""
+    if fusion.stacked:
+        residual = fused.residual
+        fused = Fused(
+            fused.factor,
+            _lines_of(problem, fused.scale_a, fusion.a.has_lines),
+            _lines_of(problem, fused.scale_b, fusion.b.has_lines),
+            _lines_of(problem, fused.bias, fusion.bias is not None),
+            fused.beta,
+            matrix_of(problem, residual, fusion.residual_axis, fusion.residual is not None),
+            fused.scale_out,
+        )
+    return fused
+
+
+@triton.jit
+def _lines_of(problem, values, has_lines: tl.constexpr):
+    if has_lines:
+        values = Lines(values.start + problem * values.problem_stride, *values[1:])
+    return values
 
 
 @triton.jit

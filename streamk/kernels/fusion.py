@@ -20,6 +20,7 @@ class Lines(NamedTuple):
     start: Any
     stride: Any
     depth_stride: Any  # between blocks of K
+    problem_stride: Any  # an empty tuple, unless the kernel runs a stack of problems
 
 
 class Fused(NamedTuple):
@@ -50,10 +51,8 @@ class Scaling:
         return cls(False, not scale.blocked, scale.blocked, scale.lines.bit_length() - 1)
 
     @property
-    def types(self) -> Any:
-        if self.per_line or self.per_block:
-            return Lines("*fp32", "i64", "i64")
-        return "*fp32" if self.per_tensor else ()
+    def has_lines(self) -> bool:
+        return self.per_line or self.per_block
 
 
 @dataclass(frozen=True)
@@ -68,6 +67,8 @@ class Fusion:
     residual_axis: int | None  # its vector axis
     scale_out: str | None  # Triton's name for a number or a pointer
     out: Element
+    stacked: bool  # whether each unit's problem has its own tensors
+    grouped: bool  # whether a kernel wrote the table, whose units begin anywhere
 
     @classmethod
     def of(cls, plan: Plan) -> "Fusion":
@@ -88,6 +89,8 @@ class Fusion:
             residual.vector_axis if residual else None,
             _SCALE_OUT[problem.scale_out],
             Element.on(plan.gpu, problem.out.dtype),
+            problem.is_stack,
+            problem.is_grouped,
         )
 
     @property
@@ -96,12 +99,19 @@ class Fusion:
 
     @property
     def types(self) -> Fused:
-        residual = self.residual and strided_types(self.residual, self.residual_axis is not None)
+        def lines(element: str) -> Lines:
+            return Lines(f"*{element}", "i64", "i64", "i64" if self.stacked else ())
+
+        def scales(scaling: Scaling) -> Any:
+            return lines("fp32") if scaling.has_lines else "*fp32" if scaling.per_tensor else ()
+
+        is_aligned = self.residual_axis is not None
+        residual = self.residual and strided_types(self.residual, is_aligned, self.stacked)
         return Fused(
             "fp32",
-            self.a.types,
-            self.b.types,
-            Lines(f"*{self.bias}", "i64", "i64") if self.bias else (),
+            scales(self.a),
+            scales(self.b),
+            lines(self.bias) if self.bias else (),
             "fp32" if residual else (),
             residual or (),
             self.scale_out or (),
@@ -112,15 +122,16 @@ class FusedArguments:
     """The leaves of `Fused`, for each call of one problem."""
 
     def __init__(self, problem: Problem) -> None:
+        stacked, bias = problem.is_stack, problem.bias
         self._scale_a, self._scale_b = (
-            scale.strides if scale and scale.lines else ()
+            (*scale.strides, *[scale.problem_stride] * stacked) if scale and scale.lines else ()
             for scale in (problem.scale_a, problem.scale_b)
         )
-        self._bias = problem.bias.strides[::-1] if problem.bias else ()
-        self._residual = strided_arguments(problem.residual) if problem.residual else ()
+        self._bias = (*bias.strides[::-1], *[bias.problem_stride] * stacked) if bias else ()
+        self._residual = strided_arguments(problem.residual, stacked) if problem.residual else ()
 
     def __call__(self, inputs: Inputs) -> tuple[object, ...]:
-        _, _, factor, scale_a, scale_b, bias, beta, residual, scale_out = inputs
+        _, _, factor, scale_a, scale_b, bias, beta, residual, scale_out, _ = inputs
         leaves: tuple[object, ...] = (factor,)
         if scale_a is not None:
             leaves += (scale_a.data_ptr(), *self._scale_a)

@@ -9,19 +9,26 @@ from ..dtypes import BF16, PROMOTION_INTERVAL
 from ..kernel_shapes import PortableShape
 from ..plans import Plan
 from .build import Aligned, Loaded, Source
-from .epilogue import finish, line_addresses, read_column_terms, read_factors, read_row_terms
+from .epilogue import (
+    finish,
+    fused_of,
+    line_addresses,
+    read_column_terms,
+    read_factors,
+    read_row_terms,
+)
 from .formats import Element, round_to_tf32, widen
 from .fusion import Fusion
 from .reduction import gather, open_slot, publish, workspace_types
 from .stamps import BEGIN, END, GATHERED, MULTIPLIED, stamp
-from .strided import locate, strided_arguments, strided_types
+from .strided import locate, matrix_of, strided_arguments, strided_types
 from .units import read_unit
 
 _BLOCK = tl.constexpr(PROMOTION_INTERVAL)
 
 
 @triton.jit
-def streamk_portable(a, b, out, fused, workspace, table, variant: tl.constexpr):
+def streamk_portable(all_a, all_b, all_out, all_fused, workspace, table, variant: tl.constexpr):
     tile_m: tl.constexpr = variant.shape.tile[0]
     tile_n: tl.constexpr = variant.shape.tile[1]
     fusion: tl.constexpr = variant.fusion
@@ -29,13 +36,19 @@ def streamk_portable(a, b, out, fused, workspace, table, variant: tl.constexpr):
     for half in tl.static_range(fusion.halves):
         row = half * tile_m + tl.arange(0, tile_m)
         offsets += (row[:, None] * tile_n + tl.arange(0, tile_n)[None, :],)
-    factors = read_factors(fused, fusion)
+    factors = read_factors(all_fused, fusion)
     place = tl.program_id(0)
     unit = read_unit(table, place)
     while unit.row_end > 0:
         stamp(BEGIN, place, workspace, 0, variant)
-        rows = unit.row_begin // tile_m * tile_m + tl.arange(0, tile_m)[:, None]
+        # Rounding down changes nothing, and tells the compiler how the tile is aligned.
+        first_row = unit.row_begin if fusion.grouped else unit.row_begin // tile_m * tile_m
+        rows = first_row + tl.arange(0, tile_m)[:, None]
         columns = unit.column_begin // tile_n * tile_n + tl.arange(0, tile_n)[None, :]
+        a = matrix_of(unit.problem, all_a, variant.axes[0], fusion.stacked)
+        b = matrix_of(unit.problem, all_b, variant.axes[1], fusion.stacked)
+        out = matrix_of(unit.problem, all_out, variant.axes[2], fusion.stacked)
+        fused = fused_of(unit.problem, all_fused, fusion)
         open_slot(unit, workspace, offsets, 0, variant)
         sums = _main_loop(a, b, out, fused, rows, columns, unit, variant)
         stamp(MULTIPLIED, place, workspace, 0, variant)
@@ -63,16 +76,17 @@ def _main_loop(a, b, out, fused, rows, columns, unit, variant: tl.constexpr):
     sums = ()
     for _ in tl.static_range(fusion.halves):
         sums += (tl.zeros([rows.shape[0], columns.shape[1]], tl.float32),)
-    for step in range(unit.depth_begin // tile_k, tl.cdiv(unit.depth_end, tile_k)):
-        depth = step * tile_k + tl.arange(0, tile_k)
-        a_at, a_in = locate(a, rows, depth[None, :], unit.row_end, unit.depth_end, variant.axes[0])
+    origin, end = 0, unit.depth_end
+    if variant.groups_depth:
+        origin, end = unit.depth_begin % tile_k, tl.minimum(end, a.columns)
+    for step in range(unit.depth_begin // tile_k, tl.cdiv(end - origin, tile_k)):
+        depth = origin + step * tile_k + tl.arange(0, tile_k)
+        a_at, a_in = locate(a, rows, depth[None, :], unit.row_end, end, variant.axes[0])
         left = _operand(a_at, a_in, variant.a, variant)
         added = ()
         for half in tl.static_range(fusion.halves):
             start = half * out.columns // variant.half_multiple * variant.half_multiple
-            b_at, b_in = locate(
-                b, depth[:, None], start + columns, unit.depth_end, b.columns, variant.axes[1]
-            )
+            b_at, b_in = locate(b, depth[:, None], start + columns, end, b.columns, variant.axes[1])
             right = _operand(b_at, b_in, variant.b, variant)
             if variant.promote:
                 product = _dot(left, right, None, variant)
@@ -129,6 +143,7 @@ class Variant:
     atomic: bool
     promote: bool
     tf32: bool
+    groups_depth: bool  # whether a unit's range of K begins anywhere
     traced: bool = False
 
     gather_batch = 1
@@ -148,6 +163,7 @@ class Variant:
             plan.reduction == "atomic",
             plan.promotes,
             plan.uses_tf32,
+            problem.is_grouped and not problem.groups_rows,
         )
 
     @property
@@ -170,7 +186,10 @@ class Variant:
 
     def source(self) -> Source:
         pairs = zip((self.a, self.b, self.fusion.out), self.axes, strict=True)
-        matrices = [strided_types(element.triton, axis is not None) for element, axis in pairs]
+        stacked = self.fusion.stacked
+        matrices = [
+            strided_types(element.triton, axis is not None, stacked) for element, axis in pairs
+        ]
         return Source(
             streamk_portable,
             (*matrices, self.fusion.types, workspace_types(self.traced), Aligned("*i32")),
@@ -183,7 +202,10 @@ class Arguments:
 
     def __init__(self, plan: Plan, variant: Variant, loaded: Loaded) -> None:
         problem = plan.problem
-        self._a, self._b, self._out = map(strided_arguments, (problem.a, problem.b, problem.out))
+        self._a, self._b, self._out = (
+            strided_arguments(each, problem.is_stack)
+            for each in (problem.a, problem.b, problem.out)
+        )
 
     def __call__(self, a: int, b: int, out: int) -> tuple[object, ...]:
         return (a, *self._a, b, *self._b, out, *self._out)

@@ -11,7 +11,7 @@ from ..problem import Matrix
 from ..schedulers.space import ceil_div
 from . import build
 from .dependent import let_next_kernel_start, wait_for_previous_kernel
-from .strided import locate, strided_arguments, strided_types
+from .strided import locate, matrix_of, strided_arguments, strided_types
 
 
 @triton.jit
@@ -20,8 +20,14 @@ def streamk_repack(source, target, variant: tl.constexpr):
         let_next_kernel_start()
         wait_for_previous_kernel()
     across = tl.cdiv(source.columns, variant.block[1])
-    rows = tl.program_id(0) // across * variant.block[0] + tl.arange(0, variant.block[0])[:, None]
-    columns = tl.program_id(0) % across * variant.block[1] + tl.arange(0, variant.block[1])[None, :]
+    block = tl.program_id(0)
+    if variant.stacked:
+        blocks = across * tl.cdiv(source.rows, variant.block[0])
+        source = matrix_of(block // blocks, source, variant.source_axis, True)
+        target = matrix_of(block // blocks, target, variant.target_axis, True)
+        block %= blocks
+    rows = block // across * variant.block[0] + tl.arange(0, variant.block[0])[:, None]
+    columns = block % across * variant.block[1] + tl.arange(0, variant.block[1])[None, :]
     at, inside = locate(source, rows, columns, source.rows, source.columns, variant.source_axis)
     values = tl.load(at, mask=inside, other=0)
     at, inside = locate(target, rows, columns, target.rows, target.columns, variant.target_axis)
@@ -34,11 +40,13 @@ class Variant:
     block: tuple[int, int]
     source_axis: int | None
     target_axis: int
+    stacked: bool
     dependent: bool
 
     def source(self) -> build.Source:
         bits = f"i{8 * self.itemsize}"
-        types = strided_types(bits, self.source_axis is not None), strided_types(bits, True)
+        aligned = self.source_axis is not None, True
+        types = tuple(strided_types(bits, each, self.stacked) for each in aligned)
         return build.Source(streamk_repack, types, {"num_warps": 4}, self.dependent)
 
 
@@ -46,20 +54,26 @@ class Repack:
     """Copies operands laid out like `source` so that they are contiguous along `axis`."""
 
     def __init__(self, source: Matrix, axis: int, gpu: Gpu, device: torch.device) -> None:
-        target = Matrix.packed(source.dtype, source.shape, axis)
+        target = source.repacked(axis)
         # The padding counts as part of the target, so that every store is a whole vector.
         rows, columns = source.shape
         pitch = max(target.strides)
         padded = target._replace(shape=(rows, pitch) if axis else (pitch, columns))
         side = 128 if source.dtype.is_fp8 else 64
         block = (side, side) if source.inner_axis != axis else (8, 256) if axis else (256, 8)
+        stacked = source.matrices > 1
         variant = Variant(
-            source.dtype.itemsize, block, source.vector_axis, axis, gpu.has_dependent_launch
+            source.dtype.itemsize,
+            block,
+            source.vector_axis,
+            axis,
+            stacked,
+            gpu.has_dependent_launch,
         )
         self._launch = build.load(variant, device).launch
-        self._programs = ceil_div(rows, block[0]) * ceil_div(columns, block[1])
-        self._source, self._target = strided_arguments(source), strided_arguments(padded)
-        self._elements = padded.shape[0] * padded.shape[1]
+        self._programs = source.matrices * ceil_div(rows, block[0]) * ceil_div(columns, block[1])
+        self._source, self._target = (strided_arguments(x, stacked) for x in (source, padded))
+        self._elements = source.matrices * padded.shape[0] * padded.shape[1]
 
     def __call__(self, operand: torch.Tensor, stream: int) -> torch.Tensor:
         copy = operand.new_empty(self._elements)

@@ -17,15 +17,29 @@ class Strided(NamedTuple):
     columns: Any
     row_stride: Any
     column_stride: Any
+    problem_stride: Any  # an empty tuple, unless the kernel runs a stack of problems
 
 
-def strided_types(element: str, aligned: bool) -> Strided:
-    return Strided(Aligned(f"*{element}") if aligned else f"*{element}", "i32", "i32", "i64", "i64")
+def strided_types(element: str, aligned: bool, stacked: bool = False) -> Strided:
+    start = Aligned(f"*{element}") if aligned else f"*{element}"
+    return Strided(start, "i32", "i32", "i64", "i64", "i64" if stacked else ())
 
 
-def strided_arguments(matrix: Matrix) -> tuple[int, ...]:
+def strided_arguments(matrix: Matrix, stacked: bool = False) -> tuple[int, ...]:
     """The fields that follow `start`."""
-    return (*matrix.shape, *matrix.strides)
+    return (*matrix.shape, *matrix.strides, *[matrix.problem_stride] * stacked)
+
+
+@triton.jit
+def matrix_of(problem, stack, vector_axis: tl.constexpr, stacked: tl.constexpr):
+    """One problem's matrix."""
+    if stacked:
+        apart = stack.problem_stride
+        if vector_axis is not None:
+            width: tl.constexpr = _ALIGNMENT_BITS // stack.start.dtype.element_ty.primitive_bitwidth
+            apart = apart // width * width
+        stack = Strided(stack.start + problem * apart, *stack[1:])
+    return stack
 
 
 @triton.jit

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import dtypes
-from ..arguments import check_tensor, checked_matrix, is_wrapper, number, signature
+from ..arguments import check_tensor, is_wrapper, number, signature
+from ..checks import checked_matrix
 from ..dtypes import PROMOTION_INTERVAL
 from ..problem import Matrix
 from ..quantization import Block, quantize

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .. import stacks
 from ..calls import plan_with_inputs
 from ..folding import result_shape
 from ..plans import Plan
@@ -23,8 +24,8 @@ _UNITS_SHOWN = 12
 
 class _Miss(NamedTuple):
     excess: float  # the error over the tolerance
-    row: int
-    column: int
+    at: tuple[int, ...]  # in the folded result
+    tile: tuple[int, int]
     got: float
     exact: float
     allowed: float
@@ -43,6 +44,8 @@ def assert_close(
 ) -> None:
     """Raise AssertionError unless `c` is a right result of `matmul(a, b, **options)`.
 
+    With `offs` among the options, the call is `grouped_matmul`.
+
     Each element gets its own tolerance, from its own products and its tile's partials. The message
     names the worst tile and the workers that shared it.
 
@@ -54,48 +57,62 @@ def assert_close(
     if options.get("out_dtype") not in (None, c.dtype):
         raise AssertionError(f"c is {c.dtype}, not {options['out_dtype']}")
     chosen, inputs = plan_with_inputs(a, b, **{**options, "out_dtype": c.dtype})
-    shape = result_shape(a.shape, b.shape, chosen.problem.activation)
+    offs = None if inputs.offs is None else inputs.offs.shape
+    shape = result_shape(a.shape, b.shape, chosen.problem.activation, offs)
     if c.shape != shape:
         raise AssertionError(f"c has shape {tuple(c.shape)}, not {shape}")
     if inputs.residual is not None and c.numel() and options["residual"].data_ptr() == c.data_ptr():
         raise ValueError("the residual has been overwritten by c; pass a copy made before the call")
-    c = c.reshape(chosen.problem.out.shape)
-    # Measuring the chains takes a pass for each, so it is done only where it tightens the bound.
-    by_chain = (chosen.problem.is_fp8 and chosen.promotes) or partial_dtype != torch.float32
-    bounds = _bounds(chosen, workers_per_tile, partial_dtype, worst_case).to(a.device)
-    tile_m, tile_n, _ = chosen.tile
-    misses, wrong, wrong_tiles = [], 0, set()
-    for rows, columns in _blocks(chosen):
-        tile_rows = torch.arange(rows.start, rows.stop, device=a.device) // tile_m
-        tile_columns = torch.arange(columns.start, columns.stop, device=a.device) // tile_n
-        bound = Bound(*bounds[:, tile_rows[:, None], tile_columns])
-        exact, allowed, undecided = expected(chosen.problem, inputs, rows, columns, bound, by_chain)
-        got = c[rows, columns].to(a.device, torch.float64)
-        excess = _excess(got, exact, allowed, torch.finfo(c.dtype).max).masked_fill(undecided, 0)
-        bad_rows, bad_columns = (excess > 1).nonzero().T
-        if len(bad_rows):
-            wrong += len(bad_rows)
-            tiles = tile_rows[bad_rows] * bounds.shape[2] + tile_columns[bad_columns]
+    c, schedule = c.reshape(chosen.problem.out_shape), chosen.schedule
+    if (ends := schedule.space.ends) and c[ends[-1] :].float().count_nonzero():
+        raise AssertionError(f"the rows of c from {ends[-1]:,} on, past the groups, are not zeros")
+    misses, wrong, wrong_tiles = [], 0, set[int]()
+    for part in stacks.parts(chosen, inputs, c):
+        bounds = _bounds(part.plan, workers_per_tile, partial_dtype, worst_case).to(a.device)
+        for miss, tiles in _misses(part, bounds, partial_dtype):
+            misses.append(miss._replace(at=(part.number, *miss.at)[-c.ndim :]))
+            wrong += len(tiles)
             wrong_tiles.update(tiles.unique().tolist())
-            i, j = divmod(int(excess.argmax()), excess.shape[1])
-            worst, *values = (float(each[i, j]) for each in (excess, got, exact, allowed))
-            misses.append(_Miss(worst, rows.start + i, columns.start + j, *values))
     if not misses:
         return
-    miss, schedule = max(misses), chosen.schedule
+    miss = max(misses)
     counted = f"{wrong:,} of {c.numel():,} elements are wrong"
     described = (
-        f"The worst is c[{miss.row}, {miss.column}] = {miss.got:.8g}, which should be "
+        f"The worst is c{list(miss.at)} = {miss.got:.8g}, which should be "
         f"{miss.exact:.8g} within {miss.allowed:.3g}."
     )
     if workers_per_tile is not None:
         raise AssertionError(f"{counted}.\n{described}")
-    tile = miss.row // tile_m, miss.column // tile_n
     raise AssertionError(
         f"{counted}, in {len(wrong_tiles):,} of {schedule.space.tiles:,} tiles.\n{described}\n"
-        f"It lies in tile {tile} of {schedule!r}, {chosen.reduction} reduction.\n"
-        f"That tile's workers: {_workers(schedule, tile)}."
+        f"It lies in tile {miss.tile} of {schedule!r}, {chosen.reduction} reduction.\n"
+        f"That tile's workers: {_workers(schedule, miss.tile)}."
     )
+
+
+def _misses(
+    part: stacks.Part, bounds: torch.Tensor, partial_dtype: torch.dtype
+) -> Iterator[tuple[_Miss, torch.Tensor]]:
+    """For each block with wrong elements: the worst, and the number of each one's tile."""
+    _, chosen, inputs, c, first_row, first_tile = part
+    # Measuring the chains takes a pass for each, so it is done only where it tightens the bound.
+    by_chain = (chosen.problem.is_fp8 and chosen.promotes) or partial_dtype != torch.float32
+    (tile_m, tile_n, _), device = chosen.tile, bounds.device
+    for rows, columns in _blocks(chosen):
+        tile_rows = torch.arange(rows.start, rows.stop, device=device) // tile_m
+        tile_columns = torch.arange(columns.start, columns.stop, device=device) // tile_n
+        bound = Bound(*bounds[:, tile_rows[:, None], tile_columns])
+        exact, allowed, undecided = expected(chosen.problem, inputs, rows, columns, bound, by_chain)
+        got = c[rows, columns].to(device, torch.float64)
+        excess = _excess(got, exact, allowed, torch.finfo(c.dtype).max).masked_fill(undecided, 0)
+        bad_rows, bad_columns = (excess > 1).nonzero().T
+        if len(bad_rows):
+            i, j = divmod(int(excess.argmax()), excess.shape[1])
+            worst, *values = (float(each[i, j]) for each in (excess, got, exact, allowed))
+            at = first_row + rows.start + i, columns.start + j
+            tile = first_tile + int(tile_rows[i]), int(tile_columns[j])
+            tiles = (first_tile + tile_rows[bad_rows]) * bounds.shape[2] + tile_columns[bad_columns]
+            yield _Miss(worst, at, tile, *values), tiles
 
 
 def _bounds(

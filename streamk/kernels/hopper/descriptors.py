@@ -11,6 +11,7 @@ from ...plans import Plan
 from ...problem import Matrix
 from ..build import Loaded
 from ..strided import strided_arguments
+from .addressing import dimensions
 from .dialect import encode_descriptor
 from .variant import Variant
 
@@ -25,7 +26,7 @@ class Arguments:
         shape, problem = plan.kernel_shape, plan.repacked
         assert isinstance(shape, HopperShape)
         self._swapped = shape.swapped
-        self._strided_out = strided_arguments(problem.out)
+        self._strided_out = strided_arguments(problem.out, problem.is_stack)
         a_axis, b_axis = fitting.tma_axes(problem, shape)
         left, right = fitting.oriented(shape, (problem.a, a_axis), (problem.b, b_axis))
         count = 1 + len(shape.widths)
@@ -52,7 +53,9 @@ class Arguments:
 
 def _encoder(matrix: Matrix, axis: int | None, tensor_maps: list[dict[str, Any]]) -> _Encoder:
     assert axis is not None
-    shape, strides = [matrix.shape[1 - axis], matrix.shape[axis]], [matrix.pitch(axis), 1]
+    if not tensor_maps:
+        return lambda address: ()
+    shape, strides = dimensions(matrix, axis, len(tensor_maps[0]["block_size"]))
 
     def encode(address: int) -> tuple[object, ...]:
         base = SimpleNamespace(data_ptr=lambda: address)

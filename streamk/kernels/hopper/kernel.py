@@ -12,7 +12,7 @@ from ..units import read_unit
 from .fragments import flatten, slot_offsets, unflatten
 from .main_loop import multiply, zeros
 from .output import read_terms, write_tile
-from .pipeline import Cursor, allocate_blocks, make_pipeline
+from .pipeline import Cursor, allocate_blocks, first_unit, make_pipeline
 from .producers import produce_operands, produce_scales
 
 
@@ -65,7 +65,7 @@ def _consume(shared, maps, staging, workspace, lane: gl.constexpr, variant: gl.c
     pipeline, out, fused, table = shared
     offsets = slot_offsets([flatten(zero) for zero in zeros(variant)], lane, variant)
     place = gl.program_id(0)
-    unit = read_unit(table, place)
+    unit = first_unit(table, variant)
     wait_for_previous_kernel()
     factors = read_factors(fused, variant.fusion)
     cursor = Cursor(gl.to_tensor(0), gl.to_tensor(0))

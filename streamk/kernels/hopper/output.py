@@ -7,8 +7,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ..epilogue import finish, read_column_terms, read_row_terms
-from ..strided import locate
+from ..epilogue import finish, fused_of, read_column_terms, read_row_terms
+from ..strided import locate, matrix_of
+from .addressing import coordinates
 from .dialect import barrier, tma_store
 from .fragments import chunks, deinterleave
 from .pipeline import oriented
@@ -23,6 +24,7 @@ class Terms(NamedTuple):
 
 @gluon.jit
 def read_terms(unit, out, fused, lane: gl.constexpr, variant: gl.constexpr):
+    fused = fused_of(unit.problem, fused, variant.fusion)
     x, y = _corner(unit, lane, variant)
     left = _read(x, variant.shape.rows, unit, out, fused, not variant.shape.swapped, variant)
     rights = ()
@@ -49,6 +51,8 @@ def write_tile(
     sums, factors, terms, unit, shared, maps, staging, lane: gl.constexpr, variant: gl.constexpr
 ):
     _, out, fused, _ = shared
+    out = matrix_of(unit.problem, out, None, variant.fusion.stacked)
+    fused = fused_of(unit.problem, fused, variant.fusion)
     x, y = _corner(unit, lane, variant)
     parts = ()
     for i in gl.static_range(len(sums)):
@@ -65,7 +69,7 @@ def write_tile(
             totals, factors, by_row, by_column, rows, columns, unit, fused, out, variant.fusion
         )
         if variant.tma_store:
-            _through_tma(values, x, y, maps, staging, j, lane, variant)
+            _through_tma(values, x, y, unit, maps, staging, j, lane, variant)
         else:
             _through_pointers(values, x, y, unit, out, variant)
         y += values.shape[1]
@@ -95,7 +99,7 @@ def _coordinates(chunk, x, y, variant: gl.constexpr):
 
 @gluon.jit
 def _through_tma(
-    values, x, y, maps, staging, j: gl.constexpr, lane: gl.constexpr, variant: gl.constexpr
+    values, x, y, unit, maps, staging, j: gl.constexpr, lane: gl.constexpr, variant: gl.constexpr
 ):
     kind: gl.constexpr = variant.chunk_kind(values.shape[1])
     count: gl.constexpr = staging[kind].shape[0] // variant.shape.consumers
@@ -108,7 +112,8 @@ def _through_tma(
     buffer.store(values.permute(1, 0) if variant.left_inner else values)
     hopper.fence_async_shared()
     barrier()
-    tma_store(maps[kind], [y, x] if variant.left_inner else [x, y], buffer)
+    line, place = (y, x) if variant.left_inner else (x, y)
+    tma_store(maps[kind], coordinates(maps[kind], line, place, unit.problem, unit.row_end), buffer)
 
 
 @gluon.jit

@@ -15,6 +15,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from ..dependent import wait_for_previous_kernel
+from ..units import read_unit
+
 
 class Pipeline(NamedTuple):
     left: Any
@@ -63,15 +66,22 @@ def make_pipeline(left, rights, variant: gl.constexpr):
 @gluon.jit
 def allocate_blocks(descriptor, count: gl.constexpr):
     block: gl.constexpr = descriptor.block_type.shape
-    return gl.allocate_shared_memory(
-        descriptor.dtype, [count, block[0], block[1]], descriptor.layout
-    )
+    shape: gl.constexpr = [count, block[len(block) - 2], block[len(block) - 1]]
+    return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
 
 
 @gluon.jit
 def _allocate_scales(count: gl.constexpr, lines: gl.constexpr, side: gl.constexpr):
     layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     return gl.allocate_shared_memory(gl.float32, [count, 1 if side.one_scale else lines], layout)
+
+
+@gluon.jit
+def first_unit(table, variant: gl.constexpr):
+    """A table that the host wrote can be read while the kernel before this one ends."""
+    if variant.fusion.grouped:
+        wait_for_previous_kernel()
+    return read_unit(table, gl.program_id(0))
 
 
 @gluon.jit

@@ -6,11 +6,12 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from ...dtypes import PROMOTION_INTERVAL
 from ..dependent import wait_for_previous_kernel
-from ..epilogue import line_addresses
+from ..epilogue import fused_of, line_addresses
 from ..units import read_unit
+from .addressing import coordinates
 from .dialect import copy_async, tma_load
 from .fragments import interleaved_rows
-from .pipeline import Cursor, advance, left_block, oriented, right_block
+from .pipeline import Cursor, advance, first_unit, left_block, oriented, right_block
 
 _BLOCK = gl.constexpr(PROMOTION_INTERVAL)
 
@@ -19,7 +20,7 @@ _BLOCK = gl.constexpr(PROMOTION_INTERVAL)
 def produce_operands(left, rights, strips, shared, variant: gl.constexpr):
     pipeline, out, _, table = shared
     shape: gl.constexpr = variant.shape
-    unit = read_unit(table, gl.program_id(0))
+    unit = first_unit(table, variant)
     # A row ahead, so that no copy waits for the table and the consumers find their rows in L1.
     following = read_unit(table, unit.next_row)
     cursor = _start()
@@ -33,12 +34,12 @@ def produce_operands(left, rights, strips, shared, variant: gl.constexpr):
                 for lane in gl.static_range(shape.consumers):
                     block = left_block(pipeline.left, cursor, lane, half, variant)
                     line = half * out.columns + x + lane * shape.rows
-                    _fetch(left, strips, line, unit.row_end, k, full, block, variant.left)
+                    _fetch(left, strips, line, k, unit, out.rows, full, block, variant.left)
             for half in gl.static_range(variant.right.halves):
                 for i in gl.static_range(len(rights)):
                     block = right_block(pipeline.rights[i], cursor, half, variant)
                     line = half * out.columns + y + variant.piece_start(i)
-                    _fetch(rights[i], strips, line, unit.row_end, k, full, block, variant.right)
+                    _fetch(rights[i], strips, line, k, unit, out.rows, full, block, variant.right)
             cursor = advance(cursor, variant)
         unit = following
         following = read_unit(table, unit.next_row)
@@ -49,12 +50,13 @@ def produce_scales(shared, variant: gl.constexpr):
     """Scales have any strides, so they come element by element, through cp.async."""
     if variant.fusion.has_block_scales:
         pipeline, out, fused, table = shared
-        unit = read_unit(table, gl.program_id(0))
+        unit = first_unit(table, variant)
         cursor = _start()
         while unit.row_end > 0:
             x, y = oriented(unit.row_begin, unit.column_begin, variant)
             x_end, y_end = oriented(unit.row_end, out.columns, variant)
-            lefts, rights = oriented(fused.scale_a, fused.scale_b, variant)
+            own = fused_of(unit.problem, fused, variant.fusion)
+            lefts, rights = oriented(own.scale_a, own.scale_b, variant)
             for k in range(unit.depth_begin, unit.depth_end, variant.shape.depth):
                 mbarrier.wait(pipeline.empty.index(cursor.stage), cursor.phase)
                 if variant.left.scaling.per_block:
@@ -85,7 +87,7 @@ def _start():
 
 
 @gluon.jit
-def _fetch(descriptor, strips, line, row_end, k, full, block, side: gl.constexpr):
+def _fetch(descriptor, strips, line, k, unit, m, full, block, side: gl.constexpr):
     """TMA is slower to fill a row past the edge with zeros than to load one.
 
     So a block of A that crosses the edge comes in strips, and those wholly past it load the first
@@ -93,13 +95,19 @@ def _fetch(descriptor, strips, line, row_end, k, full, block, side: gl.constexpr
     """
     whole: gl.constexpr = side.strip_rows == 0 or side.strip_rows == block.shape[0]
     if not side.k_major:
-        tma_load(descriptor, [k, line], full, block)
-    elif whole or line + block.shape[0] - side.strip_rows < row_end:
-        tma_load(descriptor, [line, k], full, block)
+        _load(descriptor, k, line, unit, full, block)
+    elif whole or line + block.shape[0] - side.strip_rows < m:
+        _load(descriptor, line, k, unit, full, block)
     else:
         for start in gl.static_range(0, gl.constexpr(block.shape[0]), side.strip_rows):
-            first = gl.where(line + start < row_end, line + start, 0)
-            tma_load(strips[0], [first, k], full, block.slice(start, side.strip_rows))
+            first = gl.where(line + start < m, line + start, 0)
+            _load(strips[0], first, k, unit, full, block.slice(start, side.strip_rows))
+
+
+@gluon.jit
+def _load(descriptor, line, place, unit, full, block):
+    at = coordinates(descriptor, line, place, unit.problem, unit.depth_end)
+    tma_load(descriptor, at, full, block)
 
 
 @gluon.jit

@@ -14,6 +14,7 @@ from ..formats import Element
 from ..fusion import Fusion, Scaling
 from ..reduction import workspace_types
 from ..strided import strided_types
+from .addressing import rank_of
 from .kernel import streamk_hopper
 
 # Barriers, and what Triton takes to pass values between threads.
@@ -34,6 +35,7 @@ class Side:
     scaling: Scaling
     one_scale: bool  # whether the lines of each block share their block scale
     strip_rows: int  # of the strips in which a block that crosses A's edge is loaded, or 0
+    rank: int  # of its descriptors
 
     @property
     def interleaved(self) -> bool:
@@ -49,7 +51,7 @@ class Variant:
     fusion: Fusion
     spare_bytes: int  # the shared memory that the pipeline leaves for staging the output
     left_inner: bool  # the output's inner axis is the left operand's
-    tma_store: bool
+    out_rank: int  # of the output's descriptors; 0 if it leaves through pointers
     atomic: bool
     promote: bool
     traced: bool = False
@@ -67,10 +69,12 @@ class Variant:
                 Scaling.of(side.scale),
                 side.one_scale,
                 fitting.strip_rows(side, axis),
+                rank_of(side.matrix, is_clipped=side.matrix.ragged_axis == side.k_axis),
             )
             for side, axis in zip(fitting.sides(problem, shape), axes, strict=True)
         )
         pipeline_bytes = shape.stages * fitting.stage_bytes(problem, shape)
+        has_vectors = problem.out.vector_axis is not None and sum(shape.widths) > _NARROW
         return cls(
             shape,
             left,
@@ -78,10 +82,14 @@ class Variant:
             Fusion.of(plan),
             fitting.HOPPER_SHARED_BYTES - _OTHER_SHARED_BYTES - pipeline_bytes,
             left_inner=shape.swapped == (problem.out.inner_axis == 1),
-            tma_store=problem.out.vector_axis is not None and sum(shape.widths) > _NARROW,
+            out_rank=rank_of(problem.out, is_clipped=True) if has_vectors else 0,
             atomic=plan.reduction == "atomic",
             promote=plan.promotes,
         )
+
+    @property
+    def tma_store(self) -> bool:
+        return self.out_rank > 0
 
     @property
     def mma_depth(self) -> int:
@@ -169,19 +177,19 @@ class Variant:
     def source(self) -> Source:
         shape, left, right = self.shape, self.left, self.right
         kinds = self._chunk_kinds(self.chunk_width) if self.tma_store else []
+
+        def operand(side: Side, lines: int) -> str:
+            return _descriptor(side.element.dtype, lines, shape.depth, side.k_major, side.rank)
+
         types = (
-            _descriptor(left.element.dtype, shape.rows, shape.depth, left.k_major),
+            operand(left, shape.rows),
+            tuple(operand(right, width) for width in shape.widths),
+            tuple(operand(each, each.strip_rows) for each in (left, right) if each.strip_rows),
             tuple(
-                _descriptor(right.element.dtype, w, shape.depth, right.k_major)
-                for w in shape.widths
+                _descriptor(self._out, shape.rows, width, not self.left_inner, self.out_rank)
+                for width in kinds
             ),
-            tuple(
-                _descriptor(each.element.dtype, each.strip_rows, shape.depth, True)
-                for each in (left, right)
-                if each.strip_rows
-            ),
-            tuple(_descriptor(self._out, shape.rows, w, not self.left_inner) for w in kinds),
-            strided_types(self._out.triton, aligned=False),
+            strided_types(self._out.triton, False, self.fusion.stacked),
             self.fusion.types,
             workspace_types(self.traced),
             Aligned("*i32"),
@@ -190,7 +198,7 @@ class Variant:
         return Source(streamk_hopper, types, {"num_warps": 4, "maxnreg": registers}, dependent=True)
 
 
-def _descriptor(dtype: Dtype, first: int, second: int, second_is_inner: bool) -> str:
+def _descriptor(dtype: Dtype, first: int, second: int, second_is_inner: bool, rank: int) -> str:
     block = [first, second] if second_is_inner else [second, first]
     layout = NVMMASharedLayout.get_default_for(block, tl.dtype(dtype.triton))
-    return f"tensordesc<{dtype.triton}[{block[0]}, {block[1]}],{layout!r}>"
+    return f"tensordesc<{dtype.triton}{[1] * (rank - 2) + block},{layout!r}>"

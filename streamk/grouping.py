@@ -1,0 +1,54 @@
+"""Planning for groups whose sizes the host cannot see.
+
+The kernel shape is chosen for typical sizes. Whole waves are dealt as in `data_parallel`. For each
+count of tiles that the last wave could have, the cost model says ahead how many shares to stream
+them in, and whoever learns the count looks that up.
+"""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from . import cost
+from .gpus import Gpu
+from .kernel_shapes import KernelShape
+from .problem import Matrix, Problem
+from .schedulers import IterationSpace, Schedule
+from .schedulers.policies import Deal, hybrid_one_tile
+
+
+def last_wave_shares(
+    problem: Problem, gpu: Gpu, shape: KernelShape, workers: int
+) -> tuple[int, ...]:
+    """For each count of tiles from 0 to `workers` - 1. With 0 shares they stay whole."""
+    # Reduced to what matters, so that one answer serves many T.
+    rows = 1 << max(problem.m - 1, 0).bit_length()
+    a, out = (Matrix.packed(x.dtype, (rows, x.shape[1]), 1) for x in (problem.a, problem.out))
+    scale_a = problem.scale_a and problem.scale_a._replace(strides=(0, 0))
+    rounded = replace(problem, a=a._replace(ragged_axis=0), out=out, scale_a=scale_a, residual=None)
+    return _last_wave_shares(rounded, gpu, shape, workers)
+
+
+@functools.lru_cache(maxsize=1024)
+def _last_wave_shares(
+    problem: Problem, gpu: Gpu, shape: KernelShape, workers: int
+) -> tuple[int, ...]:
+    model, shares = cost.Model(problem, gpu, shape, workers), [0]
+    for tiles in range(1, workers):
+        wave = IterationSpace(1, tiles, problem.k, (1, 1, shape.tile[2]))
+        most = workers // tiles
+        splits = [parts for parts in {2, 4, most // 2, most} if 2 <= parts <= most]
+        deals = [Deal(0, 0), *(hybrid_one_tile(wave, workers, each) for each in (*splits, None))]
+        prices = [model.estimate(deal, tiles=tiles).total for deal in deals]
+        shares.append(deals[int(np.argmin(prices))].shares)
+    return tuple(shares)
+
+
+def schedule_of_groups(space: IterationSpace, workers: int, shares: tuple[int, ...]) -> Schedule:
+    """What `kernels/dealer.py` writes on the device."""
+    tiles = space.tiles % workers
+    deal = Deal(tiles, shares[tiles]) if shares[tiles] else Deal(0, 0)
+    units: ArrayLike = deal.units(space, workers) if space.steps else []
+    return Schedule(space, workers, "hybrid_one_tile" if deal.shares else "data_parallel", units)
