@@ -18,7 +18,7 @@ from operands import (
     whole_numbers,
 )
 from torch import nn
-from torch.nn.utils import prune
+from torch.nn.utils import parametrize, prune
 
 import streamk
 from streamk.nn import Linear, convert
@@ -335,6 +335,63 @@ def test_an_input_cast_to_the_weights_dtype_is_refused():
     layer = Linear(8, 8, dtype=E4M3)
     with pytest.raises(TypeError, match="takes FP16, BF16 or FP32 input"):
         layer(torch.ones(2, 8).to(layer.weight.dtype))
+
+
+class Doubled(nn.Module):
+    def forward(self, tensor):
+        return 2 * tensor
+
+
+def replace(layer, name):
+    setattr(layer, name, nn.Parameter(2 * getattr(layer, name)))
+
+
+def swap_data(layer, name):
+    getattr(layer, name).data = 2 * getattr(layer, name).data
+
+
+def parametrise(layer, name):
+    parametrize.register_parametrization(layer, name, Doubled())
+
+
+def prune_half(layer, name):
+    prune.l1_unstructured(layer, name, 0.5)
+
+
+@pytest.mark.parametrize("options", [{}, {"policy": "stream_k"}])
+@pytest.mark.parametrize("name", ["weight", "bias"])
+@pytest.mark.parametrize("change", [replace, swap_data, parametrise, prune_half])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_layer_follows_its_tensors(compiled, change, name, options):
+    stock, x = nn.Linear(8, 4), torch.randn(3, 8)
+    layer = convert(copy.deepcopy(stock), **options)
+    layer(x)
+    for each in (stock, layer):
+        change(each, name)
+    torch.compiler.reset()
+    call = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+    got, wanted = call(x), stock(x)
+    torch.testing.assert_close(got, wanted)
+    torch.testing.assert_close(
+        torch.autograd.grad(got.sum(), list(layer.parameters())),
+        torch.autograd.grad(wanted.sum(), list(stock.parameters())),
+    )
+
+
+@pytest.mark.parametrize("dtype", [None, E4M3])
+@torch.no_grad()
+def test_a_functional_call_uses_the_tensors_given(dtype):
+    layer, other = (Linear(8, 4, dtype=dtype) for _ in range(2))
+    x = torch.randn(3, 8)
+    own = layer(x)
+    assert torch.equal(torch.func.functional_call(layer, other.state_dict(), x), other(x))
+    assert torch.equal(layer(x), own)
+
+
+def test_an_fp8_weight_without_scales_is_refused():
+    layer = Linear(8, 4).to(E4M3)
+    with pytest.raises(TypeError, match="must have one"):
+        layer(torch.ones(2, 8, dtype=BF16))
 
 
 @pytest.fixture

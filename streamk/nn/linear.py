@@ -93,15 +93,36 @@ class Linear(torch.nn.Linear):
             self.weight = quantized.weight
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        a, b, options = self.matmul_arguments(input)
+        weight, bias, scale = self._tensors()
+        if scale is None and not self.options and weight.dtype.itemsize > 1:
+            return matmul(input, weight.t(), bias=bias)  # the common call, spared a dict
+        a, b, options = self._arguments(input, weight, bias, scale)
         return matmul(a, b, **options)
 
     def matmul_arguments(
         self, x: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
         """The a, b and options that the layer gives `matmul` for an input, or that `plan` takes."""
-        weight, scale = self.weight, self.weight_scale
-        options = {**self.options, "bias": self.bias}
+        return self._arguments(x, *self._tensors())
+
+    def _tensors(self) -> tuple[Any, Any, Any]:
+        """The weight, bias and scale, without the microsecond that `__getattr__` takes for each.
+
+        Parametrisations, pruning and FSDP move a tensor out of these tables, to an attribute.
+        """
+        parameters, buffers = self._parameters, self._buffers
+        if "weight" in parameters and "bias" in parameters and "weight_scale" in buffers:
+            return parameters["weight"], parameters["bias"], buffers["weight_scale"]
+        return self.weight, self.bias, self.weight_scale
+
+    def _arguments(
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        scale: torch.Tensor | None,
+    ) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
+        options = {**self.options, "bias": bias}
         if (scale is not None) != (weight.dtype.itemsize == 1):
             raise TypeError(
                 f"the layer's weight has been replaced by one in {weight.dtype}, "
