@@ -34,7 +34,12 @@ from streamk.problem import Problem
 from streamk.schedulers import policies
 
 app = typer.Typer(help=__doc__, add_completion=False)
-SWEPT = [name for name in CLASSES if not name.startswith(("host", "ragged", "cost", "quantize"))]
+SWEPT = [
+    name
+    for name, each in CLASSES.items()
+    if isinstance(each.setup, Setup)
+    and not name.startswith(("host", "ragged", "cost", "invariant"))
+]
 # Left free, these drift past what the hardware allows, and the model extrapolates badly.
 BOUNDS = {
     "tensor_slowdown": (1, 2),
