@@ -60,7 +60,8 @@ def intensity(
 ) -> Figure:
     """Each product's speed-up against its operations a byte, with a stem to its limit.
 
-    `results` is as for `speedups`. The `quantize` classes multiply nothing, and are left out.
+    `results` is as for `speedups`. The `quantize` and `model` classes are not one product,
+    and are left out.
     """
     device, timings = read_results(results, classes)
     groups = {name: [each for each in group if each.n] for name, group in timings.items()}
@@ -97,9 +98,12 @@ def _figure(speedup: float) -> str:
 
 
 def _intensity(timing: Timing) -> float:
-    """Operations over the bytes of both operands and the result."""
+    """Operations over the bytes of both operands and the result.
+
+    A batch, or a pair of gradients, has the intensity of one of its products.
+    """
     problem = linear_problem(timing.m, timing.n, timing.k, timing.a, timing.b)
-    moved = problem.a.nbytes + problem.b.nbytes + problem.out.nbytes
+    moved = problem.a.nbytes + timing.active_experts * problem.b.nbytes + problem.out.nbytes
     return 2 * problem.m * problem.n * problem.k / moved
 
 

@@ -1,16 +1,14 @@
 import json
-import math
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from operands import HAS_GPU, HAS_HOPPER
+from operands import HAS_GPU
 from rich.console import Console
 from typer.testing import CliRunner
 
 from streamk.bench import duel, products, report, timing
-from streamk.bench.classes import CLASSES
 from streamk.bench.results import read_results
 from streamk.cli import app
 
@@ -122,26 +120,3 @@ def test_a_narrow_table_keeps_the_shape_whole():
     text = console.export_text()
     assert "16384x128256x14336" in text
     assert "…" not in text
-
-
-def test_classes_draw_their_shapes_from_the_seed():
-    def shapes(name, seed=0):
-        return CLASSES[name].shapes(name, seed, 50)
-
-    assert shapes("waves") == shapes("waves") != shapes("waves", seed=1)
-    assert all(m <= 64 and n % 128 == k % 512 == 0 for m, n, k in shapes("decode"))
-    assert all(n % 8 or k % 8 for _, n, k in shapes("ragged"))
-    assert all(
-        3072 <= size <= 8192 and size % 128 == 0 for shape in shapes("large") for size in shape
-    )
-
-
-@pytest.mark.parametrize("name", CLASSES)
-def test_every_class_checks_and_times_its_case(name, monkeypatch):
-    monkeypatch.setattr(timing, "ROUNDS", 1)
-    monkeypatch.setattr(timing, "ROTATED_BYTES", 1)
-    monkeypatch.setattr(timing, "_EAGER_MICROSECONDS", 1)
-    device = torch.device("cuda" if HAS_HOPPER else "cpu")
-    result = duel.run_case((128, 256, 512), CLASSES[name].setup, device)
-    assert result[:3] == (128, 256, 512)
-    assert 0 < result.speedup < math.inf

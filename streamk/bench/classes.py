@@ -2,14 +2,11 @@
 
 import math
 import random
-from collections.abc import Callable
 from typing import NamedTuple
 
 from ..dtypes import BF8, BF16, FP8, FP32, Dtype
-from .layers import LAYERS
-
-Shape = tuple[int, int, int]
-Draw = Callable[[random.Random], Shape]
+from . import draws
+from .draws import AnyShape, Draw, Step
 
 
 class Setup(NamedTuple):
@@ -19,8 +16,11 @@ class Setup(NamedTuple):
     scales: str = "tensor"  # of FP8 operands: "tensor", "row" or "block"
     activation: str | None = None  # with a bias
     quantizes: bool = False  # a is BF16, and each call quantises it first
-    peer: str = "stock"  # or "bf16": torch.mm on BF16; or "plain": ours with one scale, unfused
+    # "stock"; "bf16": torch.mm on BF16; "plain": ours with one scale, unfused; or "default": ours
+    # on the same operands, with no option.
+    peer: str = "stock"
     eager: bool = False  # timed as wall time a call, and not in a graph
+    batch_invariant: bool = False
 
 
 class Quantizing(NamedTuple):
@@ -36,70 +36,85 @@ class Emulating(NamedTuple):
     truncating: bool = False  # an accumulator of that dtype, in place of the Hopper model
 
 
+class Batched(NamedTuple):
+    """A batch of BF16 products, against `torch.bmm`."""
+
+
+class Backward(NamedTuple):
+    """The gradients of a BF16 linear layer's input and weight, through autograd."""
+
+
+class Grouped(NamedTuple):
+    """`grouped_matmul`. FP8 has 1x128 and 128x128 scales."""
+
+    dtype: Dtype = BF16
+
+
+class Dimensions(NamedTuple):
+    """Of a decoder. By default, four layers of Llama-3-8B."""
+
+    hidden: int = 4096
+    inner: int = 14336
+    heads: int = 32
+    key_value_heads: int = 8
+    layers: int = 4
+    positions: int = 1024  # that a decode step attends to
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden // self.heads
+
+
+class Model(NamedTuple):
+    """A decoder after `nn.convert`, against the stock one in BF16."""
+
+    weights: Dtype = BF16
+    eager: bool = False
+    only_linear: bool = False  # its linear layers are timed without the rest
+    dimensions: Dimensions = Dimensions()
+
+
+AnySetup = Setup | Quantizing | Emulating | Batched | Backward | Grouped | Model
+
+
 class ShapeClass(NamedTuple):
     draw: Draw
-    setup: Setup | Quantizing | Emulating = Setup()
+    setup: AnySetup = Setup()
     share: float = 1  # of the shapes asked for
+    drawn_as: str | None = None  # the class whose very shapes it takes
 
-    def shapes(self, name: str, seed: int, count: int) -> list[Shape]:
-        generator = random.Random(f"{name} {seed}")
-        draws = range(math.ceil(count * self.share))
-        return list(dict.fromkeys(self.draw(generator) for _ in draws))
-
-
-def _size(generator: random.Random, low: int, high: int, multiple: int = 1) -> int:
-    return multiple * round(math.exp(generator.uniform(math.log(low), math.log(high))) / multiple)
+    def shapes(self, name: str, seed: int, count: int) -> list[AnyShape]:
+        generator = random.Random(f"{self.drawn_as or name} {seed}")
+        numbers = range(math.ceil(count * self.share))
+        return list(dict.fromkeys(self.draw(generator, number) for number in numbers))
 
 
-def _cube(low: int, high: int, multiple: int) -> Draw:
-    def draw(generator: random.Random) -> Shape:
-        m, n, k = (_size(generator, low, high, multiple) for _ in range(3))
-        return m, n, k
-
-    return draw
-
-
-def _layer(low: int, high: int, multiple: int = 1) -> Draw:
-    return lambda generator: (_size(generator, low, high, multiple), *generator.choice(LAYERS))
-
-
-def _deep(generator: random.Random) -> Shape:
-    m, n = (_size(generator, 128, 1024, 16) for _ in range(2))
-    return m, n, _size(generator, 16384, 131072, 16)
-
-
-def _ragged(generator: random.Random) -> Shape:
-    while True:
-        m, n, k = _cube(128, 8192, 1)(generator)
-        if n % 8 or k % 8:
-            return m, n, k
-
-
-def _matrix(generator: random.Random) -> Shape:
-    return _size(generator, 4096, 16384, 128), 0, _size(generator, 4096, 16384, 128)
-
-
-_LARGE = _cube(3072, 8192, 128)
+_LARGE = draws.cube(3072, 8192, 128)
+_DECODE = draws.layer(1, 64)
+_WAVES = draws.layer(128, 2048)
 # torch._scaled_mm takes block scales only if M is a multiple of 4.
-_SCALED = _layer(4, 1024, 4)
+_SCALED = draws.layer(4, 1024, 4)
 _FP8 = Setup(FP8, FP8)
 _BLOCKS = {"block": (1, 128), "tile": (128, 128), "row": (1, -1), "tensor": None}
 _EMULATED = {"fp8": Emulating(FP8), "bf16": Emulating(BF16), "e5m2": Emulating(BF8, True)}
+_INVARIANT = Setup(peer="default", batch_invariant=True)
+_DECODE_STEPS = Step(1, 1), Step(16, 1), Step(64, 1)
+_STEPS = draws.in_turn(*_DECODE_STEPS, Step(1, 1100))
 
 CLASSES = {
     "large": ShapeClass(_LARGE),
-    "decode": ShapeClass(_layer(1, 64)),
-    "waves": ShapeClass(_layer(128, 2048)),
-    "deep": ShapeClass(_deep),
-    "corpus": ShapeClass(_cube(128, 8192, 16)),
-    "ragged": ShapeClass(_ragged),
-    "host": ShapeClass(lambda _: (16, 256, 512), Setup(eager=True)),
+    "decode": ShapeClass(_DECODE),
+    "waves": ShapeClass(_WAVES),
+    "deep": ShapeClass(draws.deep),
+    "corpus": ShapeClass(draws.cube(128, 8192, 16)),
+    "ragged": ShapeClass(draws.ragged),
+    "host": ShapeClass(draws.in_turn((16, 256, 512)), Setup(eager=True)),
     "fp8-large": ShapeClass(_LARGE, _FP8),
-    "fp8-decode": ShapeClass(_layer(1, 64), _FP8),
+    "fp8-decode": ShapeClass(_DECODE, _FP8),
     "fp8-row": ShapeClass(_SCALED, _FP8._replace(scales="row")),
     "fp8-block": ShapeClass(_SCALED, _FP8._replace(scales="block")),
-    "fp8-layout": ShapeClass(_layer(1, 4096), _FP8._replace(layout="RR")),
-    "fp8-weight": ShapeClass(_layer(1, 64), Setup(BF16, FP8, scales="row", peer="bf16")),
+    "fp8-layout": ShapeClass(draws.layer(1, 4096), _FP8._replace(layout="RR")),
+    "fp8-weight": ShapeClass(_DECODE, Setup(BF16, FP8, scales="row", peer="bf16")),
     "fp8-quantized": ShapeClass(
         _SCALED, _FP8._replace(scales="block", quantizes=True, peer="bf16"), 1 / 2
     ),
@@ -108,7 +123,9 @@ CLASSES = {
         for scales in ("row", "block")
     },
     **{
-        f"cost-{name}": ShapeClass(_layer(1, 2048), Setup(activation=name, peer="plain"), 1 / 2)
+        f"cost-{name}": ShapeClass(
+            draws.layer(1, 2048), Setup(activation=name, peer="plain"), 1 / 2
+        )
         for name in ("relu", "gelu")
     },
     **{
@@ -116,11 +133,23 @@ CLASSES = {
         for layout in ("RC", "RR", "CC", "CR")
     },
     **{
-        f"quantize-{name}": ShapeClass(_matrix, Quantizing(block), 1 / 6)
+        f"quantize-{name}": ShapeClass(draws.matrix, Quantizing(block), 1 / 6)
         for name, block in _BLOCKS.items()
     },
     **{
-        f"emulate-{name}": ShapeClass(lambda _: (4096, 4096, 4096), setup)
+        f"emulate-{name}": ShapeClass(draws.in_turn((4096, 4096, 4096)), setup)
         for name, setup in _EMULATED.items()
     },
+    "batched": ShapeClass(draws.batch, Batched()),
+    "backward": ShapeClass(draws.trained_layer, Backward()),
+    **{
+        f"invariant-{name}": ShapeClass(draw, _INVARIANT, 1 / 2)
+        for name, draw in (("decode", _DECODE), ("waves", _WAVES), ("large", _LARGE))
+    },
+    "model": ShapeClass(_STEPS, Model()),
+    "model-eager": ShapeClass(_STEPS, Model(eager=True)),
+    "model-fp8": ShapeClass(_STEPS, Model(FP8)),
+    "model-fp8-linear": ShapeClass(draws.in_turn(*_DECODE_STEPS), Model(FP8, only_linear=True)),
+    "grouped": ShapeClass(draws.routed, Grouped()),
+    "grouped-fp8": ShapeClass(draws.routed, Grouped(FP8), drawn_as="grouped"),
 }

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -10,37 +10,31 @@ from ..emulation.call import emulate
 from ..emulation.models import Accumulator
 from ..quantization import quantize
 from . import timing
-from .classes import Emulating, Quantizing, Setup, Shape
+from .backward import time_backward
+from .batches import time_batch
+from .classes import AnySetup, Backward, Batched, Emulating, Grouped, Model, Quantizing
+from .draws import Shape
+from .groups import time_groups
+from .limits import FP32_RATE, TENSOR_RATES, limit_us
+from .models import time_model
 from .products import Product
-
-# An H100's measured ceilings: a launch in us, then operations by operand size, and bytes, a us.
-_LAUNCH, _OPERATIONS, _BYTES = 2.0, {4: 410e6, 2: 800e6, 1: 1550e6}, 3.0e6
-_FP32_OPERATIONS = 67e6
+from .results import Result
 
 
-class Result(NamedTuple):
-    m: int
-    n: int
-    k: int
-    dtype: str
-    layout: str
-    tile: tuple[int, ...] | None
-    policy: str | None
-    h100_limit_us: float
-    peer: str
-    ours_us: float
-    peer_us: float
-
-    @property
-    def speedup(self) -> float:
-        return self.peer_us / self.ours_us
-
-
-def run_case(shape: Shape, setup: Setup | Quantizing | Emulating, device: torch.device) -> Result:
+def run_case(shape: Any, setup: AnySetup, device: torch.device) -> Result:
+    """`shape` is (M, N, K), or a `Batch`, `Routed` or `Step` for the setup that takes one."""
     if isinstance(setup, Emulating):
         return _time_emulate(shape, setup, device)
     if isinstance(setup, Quantizing):
         return _time_quantize(shape, setup, device)
+    if isinstance(setup, Batched):
+        return time_batch(shape, device)
+    if isinstance(setup, Backward):
+        return time_backward(shape, device)
+    if isinstance(setup, Grouped):
+        return time_groups(shape, setup.dtype, device)
+    if isinstance(setup, Model):
+        return time_model(shape, setup, device)
     with allowing_tf32():
         product = Product(shape, setup, device)
         product.check()
@@ -50,12 +44,12 @@ def run_case(shape: Shape, setup: Setup | Quantizing | Emulating, device: torch.
 def time_product(product: Product) -> Result:
     peer, plan, setup = product.peer(), product.plan, product.setup
     problem = plan.problem
-    computing = 2 * problem.m * problem.n * problem.k / _OPERATIONS[problem.itemsize]
-    moving = (problem.a.nbytes + problem.b.nbytes + problem.out.nbytes) / _BYTES
+    moved = problem.a.nbytes + problem.b.nbytes + problem.out.nbytes
+    limit = limit_us(2 * problem.m * problem.n * problem.k, moved, TENSOR_RATES[problem.itemsize])
     dtype = setup.a.name if setup.a == setup.b else f"{setup.a.name} x {setup.b.name}"
     described = *product.shape, dtype, setup.layout, plan.tile, plan.policy
     ours_us, peer_us = timing.compare([product.ours, peer], setup.eager)
-    return Result(*described, _LAUNCH + max(computing, moving), peer.name, ours_us, peer_us)
+    return Result(*described, limit, peer.name, ours_us, peer_us)
 
 
 @contextlib.contextmanager
@@ -87,8 +81,9 @@ def _time_quantize(shape: Shape, setup: Quantizing, device: torch.device) -> Res
     torch.testing.assert_close(q.float() * scale, x.float(), rtol=2**-4 * 1.01, atol=1e-4)
     ours = timing.Contender("streamk", call, first, matrix)
     copy = timing.Contender("a copy", torch.clone, raw(), raw)
-    limit = _LAUNCH + 3 * m * k / _BYTES
-    return Result(*shape, "bf16", "R", None, None, limit, copy.name, *timing.compare([ours, copy]))
+    limit = limit_us(moved=3 * m * k)
+    ours_us, copy_us = timing.compare([ours, copy])
+    return Result(*shape, "bf16", "R", None, None, limit, copy.name, ours_us, copy_us)
 
 
 def _time_emulate(shape: Shape, setup: Emulating, device: torch.device) -> Result:
@@ -111,6 +106,6 @@ def _time_emulate(shape: Shape, setup: Emulating, device: torch.device) -> Resul
     ours = timing.Contender("streamk", call, first, narrow)
     peer = timing.Contender("FP32 torch.mm", torch.mm, wide(), wide)
     with allowing_tf32(False):
-        times = timing.compare([ours, peer], eager=True)
-    limit = _LAUNCH + 2 * m * n * k / _FP32_OPERATIONS
-    return Result(*shape, setup.dtype.name, "RC", None, None, limit, peer.name, *times)
+        ours_us, peer_us = timing.compare([ours, peer], eager=True)
+    limit = limit_us(2 * m * n * k, rate=FP32_RATE)
+    return Result(*shape, setup.dtype.name, "RC", None, None, limit, peer.name, ours_us, peer_us)

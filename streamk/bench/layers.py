@@ -56,3 +56,18 @@ def _shards() -> Iterator[tuple[int, int]]:
 
 
 LAYERS = sorted({(n, k) for n, k in _shards() if n % 128 == 0 and k % 512 == 0})
+
+# The hidden size, an expert's inner size, and the routed experts of a layer.
+_MIXTURES = {
+    "Mixtral-8x7B": (4096, 14336, 8),
+    "DeepSeek-V3": (7168, 2048, 256),
+    "Qwen3-30B-A3B": (2048, 768, 128),
+    "Mixtral-8x22B": (6144, 16384, 8),
+    "Qwen3-235B-A22B": (4096, 1536, 128),
+    "Llama-4-Scout": (5120, 8192, 16),
+}
+EXPERT_LAYERS = [
+    (n, k, experts)
+    for hidden, inner, experts in _MIXTURES.values()
+    for n, k, _ in _mlp(hidden, inner)
+]

@@ -5,13 +5,15 @@ from typing import Any
 import torch
 
 from ..calls import matmul, plan
-from ..dtypes import BF16, PROMOTION_INTERVAL, Dtype
+from ..dtypes import BF16, PROMOTION_INTERVAL
 from ..quantization import quantize
 from ..schedulers import Trace
 from ..schedulers.space import ceil_div
 from ..testing import assert_close
 from ..tracing import trace
-from .classes import Setup, Shape
+from .classes import Setup
+from .draws import Shape
+from .operands import random_matrices, random_scales
 from .timing import Contender, Operands
 
 _SCALED_MM_MULTIPLE = 16
@@ -22,6 +24,8 @@ class Product:
 
     def __init__(self, shape: Shape, setup: Setup, device: torch.device, **options: Any) -> None:
         self.shape, self.setup, self._device, self._options = shape, setup, device, options
+        if setup.batch_invariant:
+            self._options["batch_invariant"] = True
         self._first = self._operands()
         a, b, call = self.arguments(*self._first)
         self.plan = plan(a, b, **call)
@@ -48,6 +52,8 @@ class Product:
         if setup.peer == "plain":
             plain = setup._replace(scales="tensor", activation=None)
             return Product(self.shape, plain, self._device).ours._replace(name="our plain call")
+        if setup.peer == "default":
+            return self.ours._replace(name="our default call", call=lambda a, b, *_: matmul(a, b))
         if setup.peer == "bf16":
             return Product(self.shape, Setup(), self._device).peer()._replace(name="BF16 torch.mm")
         if not setup.a.is_fp8:
@@ -68,10 +74,10 @@ class Product:
         return matmul(a, b, **options)
 
     def _operands(self) -> Operands:
-        (m, n, k), setup = self.shape, self.setup
-        a = self._random((m, k), BF16 if setup.quantizes else setup.a, setup.layout[0])
-        b = self._random((k, n), setup.b, setup.layout[1])
-        # Shaped and laid out as torch._scaled_mm asks.
+        (m, n, k), setup, device = self.shape, self.setup, self._device
+        a = random_matrices((m, k), device, BF16 if setup.quantizes else setup.a, setup.layout[0])
+        b = random_matrices((k, n), device, setup.b, setup.layout[1])
+        # Shaped as torch._scaled_mm asks.
         groups, blocks = ceil_div(n, PROMOTION_INTERVAL), ceil_div(k, PROMOTION_INTERVAL)
         shapes = {
             "tensor": [(1, 1)] * 2,
@@ -79,19 +85,11 @@ class Product:
             "block": [(m, blocks), (blocks, groups)],
         }
         scales = [
-            torch.rand(shape[::-1], device=self._device).add(0.5).T if dtype.is_fp8 else None
+            random_scales(shape, device) if dtype.is_fp8 else None
             for shape, dtype in zip(shapes[setup.scales], (setup.a, setup.b), strict=True)
         ]
-        bias = self._random((1, n), BF16, "R")[0] if setup.activation else None
+        bias = random_matrices((1, n), device)[0] if setup.activation else None
         return a, b, *scales, bias
-
-    def _random(self, shape: tuple[int, int], dtype: Dtype, layout: str) -> torch.Tensor:
-        drawn = torch.bfloat16 if dtype.is_fp8 else getattr(torch, dtype.torch)
-        values = torch.randn(
-            shape if layout == "R" else shape[::-1], dtype=drawn, device=self._device
-        )
-        values = values.to(getattr(torch, dtype.torch))
-        return values if layout == "R" else values.T
 
 
 def _scaled_mm(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: None) -> torch.Tensor:

@@ -7,8 +7,9 @@ import torch
 from rich.table import Table
 
 from ..plans import sides
-from .duel import Result
-from .results import FORMAT
+from .results import FORMAT, Result
+
+_COUNTS = {"batch": "B", "experts": "G"}
 
 
 def to_json(results: dict[str, list[Result]], seed: int, device: torch.device) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def to_json(results: dict[str, list[Result]], seed: int, device: torch.device) -
         "classes": {
             name: {
                 "speedup": _mean(members),
-                "shapes": [{**each._asdict(), "speedup": each.speedup} for each in members],
+                "shapes": [_saved(each) for each in members],
             }
             for name, members in results.items()
         },
@@ -65,8 +66,16 @@ def _table(left: tuple[str, ...], right: tuple[str, ...]) -> Table:
     return table
 
 
+def _saved(result: Result) -> dict[str, Any]:
+    fields = result._asdict()
+    details = fields.pop("details") or {}
+    return {**fields, **details, "speedup": result.speedup}
+
+
 def _sizes(result: Result) -> str:
-    return sides(size for size in result[:3] if size)
+    details = result.details or {}
+    counts = [f"{letter}={details[key]}" for key, letter in _COUNTS.items() if key in details]
+    return " ".join([sides(size for size in result[:3] if size), *counts])
 
 
 def _mean(results: list[Result]) -> float:

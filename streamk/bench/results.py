@@ -1,4 +1,4 @@
-"""Read back the JSON that `streamk bench` wrote. No torch."""
+"""A case's result, and the JSON of `streamk bench` read back. No torch."""
 
 import json
 import math
@@ -15,14 +15,34 @@ FORMAT = 1
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 
+class Result(NamedTuple):
+    m: int
+    n: int
+    k: int
+    dtype: str
+    layout: str
+    tile: tuple[int, ...] | None
+    policy: str | None
+    h100_limit_us: float
+    peer: str
+    ours_us: float
+    peer_us: float
+    details: Mapping[str, object] | None = None  # the keys that only some classes have
+
+    @property
+    def speedup(self) -> float:
+        return self.peer_us / self.ours_us
+
+
 class Timing(NamedTuple):
     m: int
-    n: int  # 0 for quantize
+    n: int  # 0 for what is not one product: quantize, or a model
     k: int
     a: Dtype
     b: Dtype
     speedup: float
     best_speedup: float  # had ours run at an H100's limit
+    active_experts: int = 1  # the matrices of b that the M rows read between them
 
 
 def read_results(
@@ -67,7 +87,8 @@ def _timing(row: Mapping[str, Any]) -> Timing:
     m, n, k = (whole_number(name, row[name], int(name != "n"), MAX_DIMENSION) for name in "mnk")
     a, _, b = str(row["dtype"]).partition(" x ")
     ours, peer, limit = (_time(name, row[name]) for name in ("ours_us", "peer_us", "h100_limit_us"))
-    return Timing(m, n, k, dtype_named(a), dtype_named(b or a), peer / ours, peer / limit)
+    active = whole_number("active_experts", row.get("active_experts", 1), 1, MAX_DIMENSION)
+    return Timing(m, n, k, dtype_named(a), dtype_named(b or a), peer / ours, peer / limit, active)
 
 
 def _time(name: str, value: object) -> float:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from ..dtypes import dtype_named
 from ..schedulers.space import MAX_DIMENSION
-from .classes import Setup, Shape
+from .classes import Setup
+from .draws import Shape
 
 _LAYOUTS = ("RC", "RR", "CC", "CR")
 _SIZES = ("m", "n", "k")

@@ -1,9 +1,10 @@
 """Timing calls on a GPU, so that neither the host, L2 nor the card's temperature decides."""
 
+import contextlib
 import functools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,10 +26,11 @@ class Contender(NamedTuple):
     call: Callable[..., object]
     operands: Operands
     make_operands: Callable[[], Operands]
+    read_bytes: int | None = None  # by a call, if that is not the size of its operands
 
     def operand_sets(self) -> list[Operands]:
         """Enough sets that one has left L2 before its turn comes again."""
-        size = sum(tensor.nbytes for tensor in self.operands if tensor is not None)
+        size = self.read_bytes or sum(each.nbytes for each in self.operands if each is not None)
         count = min(max(ceil_div(ROTATED_BYTES, size), 2), _MOST_SETS)
         return [self.operands, *(self.make_operands() for _ in range(count - 1))]
 
@@ -88,6 +90,19 @@ class Replay:
         end.record()
         end.synchronize()
         return start.elapsed_time(end) * 1000 / self._calls
+
+
+@contextlib.contextmanager
+def on_capture_stream(device: torch.device) -> Iterator[None]:
+    """Makes current the stream that `Replay` captures on, in order with the caller's."""
+    if device.type != "cuda":
+        yield
+        return
+    outer, stream = torch.cuda.current_stream(), _capture_stream()
+    stream.wait_stream(outer)
+    with torch.cuda.stream(stream):
+        yield
+    outer.wait_stream(stream)
 
 
 @functools.cache

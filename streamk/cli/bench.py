@@ -8,7 +8,9 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from ..bench.classes import CLASSES, Emulating, Quantizing, Setup, Shape
+from ..bench.classes import CLASSES, AnySetup
+from ..bench.draws import AnyShape, Batch, Routed, Step
+from ..bench.results import Result
 from ..bench.shapes import read_shapes
 from ..plans import sides
 from ..schedulers.drafts import drafting
@@ -18,15 +20,13 @@ from .outcomes import EXPECTED_ERRORS, check_writable, reporting_errors
 if TYPE_CHECKING:
     import torch
 
-    from ..bench.duel import Result
-
 _OWN_CLASS = "shapes"
 
 
 class _Case(NamedTuple):
     name: str  # of its class
-    shape: Shape
-    setup: Setup | Quantizing | Emulating
+    shape: AnyShape
+    setup: AnySetup
     origin: str  # for an error to name
 
 
@@ -45,7 +45,7 @@ def bench(
         Path, typer.Option("--output", "-o", dir_okay=False, help="Where the JSON results go.")
     ] = Path("streamk-bench.json"),
 ) -> None:
-    """Time streamk.matmul against stock PyTorch, on classes of shapes or on your own."""
+    """Time streamk against stock PyTorch, on classes of shapes or on your own."""
     with reporting_errors():
         names = list(dict.fromkeys(classes or (() if shapes else CLASSES)))
         if unknown := [name for name in names if name not in CLASSES]:
@@ -97,7 +97,7 @@ def _own_cases(path: Path) -> list[_Case]:
     return [_Case(_OWN_CLASS, *case, f"{path}, line {line}") for line, case in cases.items()]
 
 
-def _run(case: _Case, device: "torch.device") -> "Result":
+def _run(case: _Case, device: "torch.device") -> Result:
     import torch
 
     from ..bench.duel import run_case
@@ -105,7 +105,8 @@ def _run(case: _Case, device: "torch.device") -> "Result":
     try:
         result = run_case(case.shape, case.setup, device)
     except EXPECTED_ERRORS as error:
-        raise RuntimeError(f"{case.origin}, {sides(case.shape)}: {error}") from error
+        shape = case.shape if isinstance(case.shape, Batch | Routed | Step) else sides(case.shape)
+        raise RuntimeError(f"{case.origin}, {shape}: {error}") from error
     # A finished graph's pool is not reused until it is handed back.
     torch.cuda.empty_cache()
     return result
