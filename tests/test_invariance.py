@@ -63,7 +63,7 @@ def test_folded_and_spread_segments_are_exact(executor, workers):
     assert_exact(executor.matmul(a, b, workers=workers, **INVARIANT), a, b)
 
 
-@pytest.mark.parametrize(("names", "blocks"), [("bf16", False), ("fp8", False), ("bf16xfp8", True)])
+@pytest.mark.parametrize(("names", "blocks"), [("bf16", False), ("fp8", True), ("bf16xfp8", True)])
 def test_an_emulated_h100_gives_a_row_the_same_bits(names, blocks):
     a, b = operands(names, 140, 16, 3200)
     options = {**INVARIANT, "scale_b": torch.rand(25, 1) if blocks else None}
