@@ -16,14 +16,16 @@ from .inputs import Inputs
 from .options import Options
 from .planner import make_plan
 from .plans import Plan
+from .problem import Problem
 
-_Run = Callable[[Inputs, torch.Tensor], None]
+_Run = Callable[[Inputs, Any], torch.Tensor]
 
 
 class _Prepared(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     run: _Run
+    allocates: bool = False  # whether `run` makes the result, if it is given None
 
 
 def run(data: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
@@ -33,14 +35,14 @@ def run(data: tuple[Any, ...], options: tuple[Any, ...]) -> torch.Tensor:
         prepared = prepare_once(call, *options)
     except TypeError:
         prepared = None
-    shape, dtype, execute = prepared or _prepare_unhashable(call, options)
+    shape, dtype, execute, allocates = prepared or _prepare_unhashable(call, options)
     out: torch.Tensor | None = data[-1]
     if out is None:
-        out = inputs.a.new_empty(size=shape, dtype=dtype)  # torch parses a named size sooner
+        if not allocates or type(inputs.a) is not torch.Tensor:
+            out = inputs.a.new_empty(size=shape, dtype=dtype)  # torch parses a named size sooner
     elif not out.is_meta:
         claim(out, inputs)
-    execute(inputs, out)
-    return out
+    return execute(inputs, out)
 
 
 def claim(out: torch.Tensor, inputs: Inputs) -> None:
@@ -64,15 +66,23 @@ def planned(call: Call, gpu: Gpu | None, options: Options, emulated: bool = Fals
 def _prepare(fields: tuple[Any, ...], *options: Any) -> _Prepared:
     given = Call(*fields)
     call, copied = views.folded(given)
-    device = call.a[3]
-    execute: _Run
+    device, shape = call.a[3], views.result_shape(given)
     if device.type == "meta":
         Options(*options)
-        problem, execute = checked_problem(call), _run_on_meta
+        return _Prepared(shape, _dtype(checked_problem(call)), lambda inputs, out: out)
+    plan = planned(call, devices.gpu_of(device), Options(*options))
+    execute: _Run
+    if plan.executor == "reference" or not plan.schedule.space.steps:
+        execute = functools.partial(reference.run, plan)
     else:
-        chosen = planned(call, devices.gpu_of(device), Options(*options))
-        problem, execute = chosen.problem, _executor(chosen, call, copied)
-    return _Prepared(views.result_shape(given), getattr(torch, problem.out.dtype.torch), execute)
+        from .launch import Launch  # Triton is needed only here.
+
+        execute = Launch(plan, device, shape=shape).run
+        if not copied:
+            # A launch reads only addresses, which views would not change.
+            return _Prepared(shape, _dtype(plan.problem), execute, allocates=True)
+    on_matrices = functools.partial(_on_matrices, execute, call, plan.problem.out_shape, copied)
+    return _Prepared(shape, _dtype(plan.problem), on_matrices)
 
 
 prepare_once = functools.lru_cache(maxsize=1024, typed=True)(_prepare)
@@ -88,27 +98,18 @@ def _prepare_unhashable(call: tuple[Any, ...], options: tuple[Any, ...]) -> _Pre
     return prepare_once(call, *options)
 
 
-def _executor(plan: Plan, call: Call, copied: set[str]) -> _Run:
-    execute: _Run
-    if plan.executor == "reference" or not plan.schedule.space.steps:
-        execute = functools.partial(reference.run, plan)
-    else:
-        from .launch import Launch  # Triton is needed only here.
-
-        execute = Launch(plan, call.a[3])
-        if not copied:
-            # A launch reads only addresses, which views would not change.
-            return execute
-
-    def on_matrices(inputs: Inputs, out: torch.Tensor) -> None:
-        shape = plan.problem.out_shape
-        matrix = out.new_empty(shape) if "out" in copied else out.view(shape)
-        execute(views.reshaped(inputs, call), matrix)
-        if "out" in copied:
-            out.copy_(matrix.view(out.shape))
-
-    return on_matrices
+def _dtype(problem: Problem) -> torch.dtype:
+    return getattr(torch, problem.out.dtype.torch)
 
 
-def _run_on_meta(inputs: Inputs, out: torch.Tensor) -> None:
-    """Meta tensors have no values to compute."""
+def _on_matrices(
+    execute: _Run,
+    call: Call,
+    shape: tuple[int, ...],
+    copied: set[str],
+    inputs: Inputs,
+    out: torch.Tensor,
+) -> torch.Tensor:
+    matrix = out.new_empty(shape) if "out" in copied else out.view(shape)
+    execute(views.reshaped(inputs, call), matrix)
+    return out.copy_(matrix.view(out.shape)) if "out" in copied else out

@@ -41,11 +41,10 @@ def save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 def backward(multiply: Multiply, ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     """One gradient, or None, for each input that `save` was given."""
     wanted = [name for name, needs in zip(TENSORS, ctx.needs_input_grad, strict=False) if needs]
-    found = {
-        name: refused(grad, ctx.shapes[name], ctx.dtypes[name], message)
-        for name in wanted
-        if (message := _obstacle(name, ctx.dtypes[name], grad.dtype))
-    }
+    found = {}
+    for name in wanted:
+        if message := _obstacle(name, ctx.dtypes[name], grad.dtype):
+            found[name] = refused(grad, ctx.shapes[name], ctx.dtypes[name], message)
     if possible := {name for name in wanted if name not in found}:
         for name, matrix in _of_matrices(multiply, ctx, grad, possible).items():
             found[name] = matrix.to(ctx.dtypes[name]).reshape(ctx.shapes[name])

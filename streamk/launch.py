@@ -1,5 +1,8 @@
-"""A plan made ready on a GPU, so that a call does little but launch it."""
+"""A plan made ready on a GPU, so that a call does little but allocate and launch."""
 
+import functools
+import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -15,68 +18,88 @@ from .schedulers import encode
 
 KERNELS = {"hopper": hopper, "portable": portable}
 
+_Bind = Callable[..., Callable[[], None]]
+
 
 class Launch:
+    """`shape` is that of a result that the launch makes itself.
+
+    With `stamps`, the kernel is a tracing build that writes its times there. It then runs the
+    plan's own schedule, even for groups.
+    """
+
     def __init__(
-        self, plan: Plan, device: torch.device, stamps: torch.Tensor | None = None
+        self,
+        plan: Plan,
+        device: torch.device,
+        stamps: torch.Tensor | None = None,
+        shape: tuple[int, ...] = (),
     ) -> None:
-        """With `stamps`, the kernel is a tracing build that writes its times there. It runs
-        the plan's own schedule, even for groups.
-        """
-        kernel = KERNELS[plan.executor]
+        kernel, problem = KERNELS[plan.executor], plan.problem
         variant = replace(kernel.Variant.of(plan), traced=stamps is not None)
-        loaded = build.load(variant, device)
-        self._launch = loaded.launch
-        self._arguments = kernel.Arguments(plan, variant, loaded)
-        self._fused = FusedArguments(plan.problem)
+        self._loaded = build.load(variant, device)
+        self._arguments = kernel.Arguments(plan, variant, self._loaded)
+        self._fused = FusedArguments(problem)
         self._repack_a, self._repack_b = (
             None if axis is None else Repack(matrix, axis, plan.gpu, device)
-            for matrix, axis in zip((plan.problem.a, plan.problem.b), plan.repacks, strict=True)
+            for matrix, axis in zip((problem.a, problem.b), plan.repacks, strict=True)
         )
-        self._dealer = Dealer(plan, device) if plan.problem.is_grouped and stamps is None else None
+        self._dealer = Dealer(plan, device) if problem.is_grouped and stamps is None else None
         if self._dealer:
             self._workers, self._slots = plan.workers, max(plan.shares)
             self._table = self._dealer.shares
         else:
             rows, self._workers, self._slots = encode(plan.schedule, plan.reduction)
             self._table = resident.upload(rows, device)
-        self._partials = self._slots * variant.slot_size
-        self._device, self._index = device, device.index
-        self._stamps = () if stamps is None else (stamps,)
-        self._addresses: dict[resident.Queue, tuple[int, ...]] = {}
+        self._partials = (self._slots * variant.slot_size,), (1,), torch.float32
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        self._result = shape, strides, getattr(torch, problem.out.dtype.torch)
+        self._device, self._index, self._stamps = device, device.index, stamps
+        self._binds: dict[resident.Queue, _Bind] = {}
 
-    def __call__(self, inputs: Inputs, out: torch.Tensor) -> None:
+    def run(self, inputs: Inputs, out: torch.Tensor | None) -> torch.Tensor:
         if resident.current_device() != self._index:
             with torch.cuda.device(self._index):
-                return self(inputs, out)
-        a, b = inputs.a, inputs.b
+                return self.run(inputs, out)
         queue = resident.current_queue(self._index)
-        stream = queue[0]
-        counters_and_table = self._addresses.get(queue) or self._join(queue)
-        if self._repack_a:
-            a = self._repack_a(a, stream)
-        if self._repack_b:
-            b = self._repack_b(b, stream)
-        if self._dealer:
-            table = self._dealer(inputs, out, stream)
-            counters_and_table = counters_and_table[0], table.data_ptr()
-        partials = out.new_empty(self._partials, dtype=torch.float32) if self._partials else None
-        self._launch(
-            self._workers,
-            stream,
-            *self._arguments(a.data_ptr(), b.data_ptr(), out.data_ptr()),
-            *self._fused(inputs),
+        bind = self._binds.get(queue) or self._join(queue)
+        if out is None:
+            out = resident.empty(*self._result)
+        # Each name keeps its scratch from being handed out again before the launch.
+        a = self._repack_a(inputs.a, queue[0]) if self._repack_a else inputs.a
+        b = self._repack_b(inputs.b, queue[0]) if self._repack_b else inputs.b
+        table = self._dealer(inputs, out, queue[0]) if self._dealer else None
+        partials = resident.empty(*self._partials) if self._slots else None
+        _bound(
+            bind,
+            a.data_ptr(),
+            b.data_ptr(),
+            out.data_ptr(),
+            self._fused.of(inputs),
             0 if partials is None else partials.data_ptr(),
-            *counters_and_table,
-        )
-        return None
+            0 if table is None else table.data_ptr(),
+        )()
+        return out
 
-    def _join(self, queue: resident.Queue) -> tuple[int, ...]:
+    def _join(self, queue: resident.Queue) -> _Bind:
+        """How to launch on a queue. It holds addresses alone, so a cache of it holds no memory."""
         resident.hold(self._table, queue)
-        slots = self._slots
+        slots, arguments, own_table = self._slots, self._arguments, self._table.data_ptr()
         counters = resident.counters(self._device, queue, slots).data_ptr() if slots else 0
-        self._addresses[queue] = (
-            counters,
-            *(each.data_ptr() for each in (*self._stamps, self._table)),
-        )
-        return self._addresses[queue]
+        stamps = () if self._stamps is None else (self._stamps.data_ptr(),)
+        on_queue = functools.partial(self._loaded.bind, self._workers, queue[0])
+
+        def bind(
+            a: int, b: int, out: int, fused: tuple[object, ...], partials: int, table: int
+        ) -> Callable[[], None]:
+            workspace = partials, counters, *stamps
+            return on_queue(*arguments(a, b, out), *fused, *workspace, table or own_table)
+
+        self._binds[queue] = bind
+        return bind
+
+
+@functools.lru_cache(maxsize=16384)
+def _bound(bind: _Bind, *values: object) -> Callable[[], None]:
+    """A launch is only addresses and numbers, and torch's allocator repeats its addresses."""
+    return bind(*values)

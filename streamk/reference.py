@@ -49,7 +49,7 @@ def run(
     out: torch.Tensor,
     multiply: Multiply = multiply_in_fp64,
     partial_dtype: torch.dtype = torch.float32,
-) -> None:
+) -> torch.Tensor:
     """A plan without steps has only the epilogue, of zero, and runs on any device."""
     if inputs.offs is not None and plan.problem.groups_rows and out.numel():
         plan = plan.with_ends(stacks.read_ends(inputs.offs, plan.problem.m))
@@ -58,7 +58,7 @@ def run(
         for at, totals in _totals(own_plan, own_inputs, multiply, partial_dtype):
             own_result[at] = _finish(own_plan.problem, own_inputs, totals, *at, out.dtype)
     # Last, so that an activation that raises leaves `out` as it was.
-    out.copy_(result)
+    return out.copy_(result)
 
 
 def _totals(

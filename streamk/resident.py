@@ -9,6 +9,7 @@ import atexit
 import ctypes
 import functools
 import threading
+from collections.abc import Callable
 from multiprocessing.pool import ThreadPool
 from typing import NamedTuple
 
@@ -26,6 +27,14 @@ _HIP_NAMES = {
     "cuThreadExchangeStreamCaptureMode": "hipThreadExchangeStreamCaptureMode",
 }
 
+# Absent from torch's builds without a GPU, which never call them.
+current_device: Callable[[], int] = vars(torch._C).get("_cuda_getDevice", NotImplemented)
+current_stream: Callable[[int], int] = vars(torch._C).get(
+    "_cuda_getCurrentRawStream", NotImplemented
+)
+# (shape, strides, dtype) on the current device, in half the time of a call to the dispatcher.
+empty: Callable[..., torch.Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]
+
 Queue = tuple[int, int]  # a stream's handle, and the number of the capture it is in, or 0
 
 
@@ -38,14 +47,6 @@ class _Owner(NamedTuple):
 _lock = threading.Lock()
 _counters: dict[_Owner, torch.Tensor] = {}
 _captured_tables: set[torch.Tensor] = set()
-
-
-def current_device() -> int:
-    return torch._C._cuda_getDevice()
-
-
-def current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
 
 
 def current_queue(device: int) -> Queue:

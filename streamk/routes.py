@@ -85,5 +85,10 @@ def autocast_dtype(tensor: object) -> torch.dtype | None:
 def autocast(a: torch.Tensor, b: torch.Tensor, out: object) -> tuple[torch.Tensor, torch.Tensor]:
     """The operands to multiply. As in torch, a call with `out` is not cast."""
     if out is None:
-        a, b = (each.to(dtype) if (dtype := autocast_dtype(each)) else each for each in (a, b))
+        return _cast(a), _cast(b)
     return a, b
+
+
+def _cast(operand: torch.Tensor) -> torch.Tensor:
+    dtype = autocast_dtype(operand)
+    return operand.to(dtype) if dtype else operand

@@ -31,9 +31,9 @@ def trace(a: torch.Tensor, b: torch.Tensor, **options: Any) -> Trace:
     launch, like = Launch(plan, a.device, stamps), plan.problem.out
     shape, strides = (like.matrices, *like.shape), (like.problem_stride, *like.strides)
     out = a.new_empty_strided(shape, strides, dtype=getattr(torch, like.dtype.torch))
-    launch(inputs, out)
+    launch.run(inputs, out)
     a.new_empty(2 * plan.gpu.l2_bytes, dtype=torch.uint8).amax()
-    launch(inputs, out)
+    launch.run(inputs, out)
     # A unit has passed a moment when the last of its warp groups has.
     nanoseconds = stamps.amax(1).cpu().numpy()[rows]
     # The clock may tick between these two in a unit that gathers nothing, which is no wait.

@@ -5,6 +5,7 @@ does not offer it. Here those conversions go through torch, and a multiply-add i
 """
 
 import contextlib
+import functools
 import time
 from unittest import mock
 
@@ -125,7 +126,7 @@ def load(variant, device):
                 interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
                 kernel(*arguments, variant)
 
-    return build.Loaded(launch, [])
+    return build.Loaded(launch, functools.partial(functools.partial, launch), [])
 
 
 @contextlib.contextmanager
@@ -140,6 +141,7 @@ def as_a_gpu():
             current_device=lambda: None,
             current_stream=lambda device: 0,
             current_queue=lambda device: (0, 0),
+            empty=lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype),
             hold=lambda table, queue: None,
             upload=lambda array, device: torch.from_numpy(array),
         ),

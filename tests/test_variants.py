@@ -174,7 +174,7 @@ def test_variant(name, case):
             schedule = schedulers.schedule(
                 *out.shape, SHAPE[2], plan.kernel_shape.tile, workers, policy
             )
-            Launch(dataclasses.replace(plan, schedule=schedule), out.device)(inputs, out)
+            Launch(dataclasses.replace(plan, schedule=schedule), out.device).run(inputs, out)
             torch.testing.assert_close(
                 out.float(), wanted, rtol=0, atol=0, msg=f"{policy}: {{}}".format
             )
@@ -232,7 +232,7 @@ def test_stacks(kind, name, third):
                 "griddepcontrol" in build.compile_variant(dealer.Variant.of(plan), SM_90).asm["ptx"]
             )
         if HAS_HOPPER:
-            Launch(plan, out.device)(inputs, out.fill_(torch.nan))
+            Launch(plan, out.device).run(inputs, out.fill_(torch.nan))
             assert_equal(out, result, shape)
             assert int(storage.isnan().sum()) == storage.numel() - out.numel()
 

@@ -24,13 +24,17 @@ def built(monkeypatch):
 
     def load(variant, device):
         noted.loaded.add(variant)
-        return build.Loaded(lambda *arguments: None, [])
+        return build.Loaded(lambda *arguments: None, lambda *arguments: lambda: None, [])
 
     monkeypatch.setattr(devices, "gpu_of", lambda device: gpus.H100)
     monkeypatch.setattr(build, "compile_variant", lambda variant, _: noted.compiled.add(variant))
     monkeypatch.setattr(build, "load", load)
     monkeypatch.setattr(resident, "upload", lambda array, device: None)
-    monkeypatch.setattr(launch.Launch, "__call__", lambda *arguments: None)
+    monkeypatch.setattr(
+        launch.Launch,
+        "run",
+        lambda own, *_: torch.empty_strided(*own._result[:2], dtype=own._result[2]),
+    )
     monkeypatch.setattr(quantization, "_launch", lambda *arguments: None)
     caches = direct.prepare_once, quantization._prepare_once
     for cache in caches:

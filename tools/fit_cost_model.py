@@ -76,7 +76,7 @@ def measure(name: str, shape: tuple[int, int, int], candidates: int) -> Record:
     for kernel, policy, splits in ranked(plan, candidates):
         schedule = schedulers.schedule(*shape, kernel.tile, plan.workers, policy, splits)
         launch = Launch(replace(plan, kernel_shape=kernel, schedule=schedule), out.device)
-        replay = timing.Replay(functools.partial(launch, out=out), calls)
+        replay = timing.Replay(functools.partial(launch.run, out=out), calls)
         time.sleep(min(timing.REST_SECONDS, replay.microseconds() * len(calls) * 4e-6))
         runs.append((replay.microseconds(), astuple(kernel), policy, splits))
     return {"class": name, "shape": shape, "gpu": plan.gpu, "runs": runs}

@@ -214,7 +214,7 @@ class Dealer:
     def __call__(self, inputs: Inputs, out: torch.Tensor, stream: int) -> torch.Tensor:
         offs = inputs.offs
         assert offs is not None
-        table = offs.new_empty(self._integers)
+        table = resident.empty((self._integers,), (1,), torch.int32)
         addresses = offs.data_ptr(), self.shares.data_ptr(), table.data_ptr(), out.data_ptr()
         self._launch(self._workers, stream, *addresses, *self._arguments)
         return table

@@ -130,7 +130,7 @@ class FusedArguments:
         self._bias = (*bias.strides[::-1], *[bias.problem_stride] * stacked) if bias else ()
         self._residual = strided_arguments(problem.residual, stacked) if problem.residual else ()
 
-    def __call__(self, inputs: Inputs) -> tuple[object, ...]:
+    def of(self, inputs: Inputs) -> tuple[object, ...]:
         _, _, factor, scale_a, scale_b, bias, beta, residual, scale_out, _ = inputs
         leaves: tuple[object, ...] = (factor,)
         if scale_a is not None:

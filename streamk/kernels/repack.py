@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from .. import resident
 from ..gpus import Gpu
 from ..problem import Matrix
 from ..schedulers.space import ceil_div
@@ -76,7 +77,7 @@ class Repack:
         self._elements = source.matrices * padded.shape[0] * padded.shape[1]
 
     def __call__(self, operand: torch.Tensor, stream: int) -> torch.Tensor:
-        copy = operand.new_empty(self._elements)
+        copy = resident.empty((self._elements,), (1,), operand.dtype)
         source, target = operand.data_ptr(), copy.data_ptr()
         self._launch(self._programs, stream, source, *self._source, target, *self._target)
         return copy
