@@ -42,6 +42,7 @@ class Call(NamedTuple):
     carveout: int | None  # the SMs that torch keeps free of matmuls
     batch: tuple[int, ...] = ()  # once folded: the leading dimensions that became one
     groups_rows: bool = False  # once folded: whether offs divides the rows, and not K
+    copied: tuple[str, ...] = ()  # once folded: the tensors that cannot be viewed so
 
     @property
     def tensors(self) -> dict[str, Signature]:

@@ -124,7 +124,7 @@ def grouped_matmul(
             each is held between the one before it and T.
         policy: "auto", which streams the last wave where that pays, or "data_parallel".
         scale_a: a number, one element, (T, 1) or (T, K/128).
-        scale_b: as for `matmul`, or a stack of G such scales.
+        scale_b: a number, one element, (G, 1), (G, N), or a stack of G of `matmul`'s.
         bias: (N,) or (G, N).
 
     The other options are `matmul`'s.
@@ -168,11 +168,14 @@ def plan_with_inputs(
     a: torch.Tensor, b: torch.Tensor, gpu: str | None = None, **options: Any
 ) -> tuple[Plan, Inputs]:
     """The plan and the data of a call, folded into matrices or stacks of them."""
+    offs = options.get("offs")
+    if isinstance(offs, torch.Tensor) and getattr(a, "is_meta", False):
+        options["offs"] = offs.to("meta")
     call, planning, inputs, _ = read_keywords(a, b, options)
     card = gpus.named(gpu) if gpu is not None else None if a.is_meta else devices.gpu_of(a.device)
-    chosen = direct.planned(call, card, planning)
-    if inputs.offs is not None and not a.is_meta:
-        chosen = chosen.with_ends(stacks.read_ends(inputs.offs, chosen.problem.m))
+    chosen = dataclasses.replace(direct.planned(call, card, planning), copied=call.copied)
+    if offs is not None and not offs.is_meta:
+        chosen = chosen.with_ends(stacks.read_ends(offs, chosen.problem.m))
     return chosen, views.reshaped(inputs, call)
 
 
@@ -185,7 +188,7 @@ def read_keywords(
         _check_groups(a, b, data["offs"])
     fields, inputs = read_call(*routes.autocast(a, b, data.get("out")), **data)
     call = Call(*fields)
-    return views.folded(call)[0], planning, inputs, views.result_shape(call)
+    return views.folded(call), planning, inputs, views.result_shape(call)
 
 
 def split_options(options: dict[str, Any]) -> tuple[Options, dict[str, Any]]:

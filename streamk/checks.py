@@ -135,8 +135,7 @@ def _operand_scale(name: str, scales: Signature, lines: int, k: int) -> Scale:
     tensor, stride = _unstacked(scales)
     kind = _scale(name, tensor, {label: shape for label, (shape, _, _) in kinds.items()})
     if kind is None:
-        # One scale for each problem is read as that of each of its lines.
-        return Scale(int(stride != 0), False, (0, 0), stride)
+        return Scale(0, False, (0, 0), stride)
     across, along = tensor[2][::order]
     return Scale(*kinds[kind][1:], (across, along), stride)
 

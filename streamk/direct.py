@@ -65,7 +65,7 @@ def planned(call: Call, gpu: Gpu | None, options: Options, emulated: bool = Fals
 
 def _prepare(fields: tuple[Any, ...], *options: Any) -> _Prepared:
     given = Call(*fields)
-    call, copied = views.folded(given)
+    call = views.folded(given)
     device, shape = call.a[3], views.result_shape(given)
     if device.type == "meta":
         Options(*options)
@@ -78,10 +78,10 @@ def _prepare(fields: tuple[Any, ...], *options: Any) -> _Prepared:
         from .launch import Launch  # Triton is needed only here.
 
         execute = Launch(plan, device, shape=shape).run
-        if not copied:
+        if not call.copied:
             # A launch reads only addresses, which views would not change.
             return _Prepared(shape, _dtype(plan.problem), execute, allocates=True)
-    on_matrices = functools.partial(_on_matrices, execute, call, plan.problem.out_shape, copied)
+    on_matrices = functools.partial(_on_matrices, execute, call, plan.problem.out_shape)
     return _Prepared(shape, _dtype(plan.problem), on_matrices)
 
 
@@ -106,10 +106,9 @@ def _on_matrices(
     execute: _Run,
     call: Call,
     shape: tuple[int, ...],
-    copied: set[str],
     inputs: Inputs,
     out: torch.Tensor,
 ) -> torch.Tensor:
-    matrix = out.new_empty(shape) if "out" in copied else out.view(shape)
+    matrix = out.new_empty(shape) if "out" in call.copied else out.view(shape)
     execute(views.reshaped(inputs, call), matrix)
-    return out.copy_(matrix.view(out.shape)) if "out" in copied else out
+    return out.copy_(matrix.view(out.shape)) if "out" in call.copied else out

@@ -83,8 +83,16 @@ def _of_batch(shapes: Mapping[str, Shape], batch: Shape, result: Shape) -> dict[
 
 def _of_groups(shapes: Mapping[str, Shape], result: Shape) -> dict[str, Shape]:
     matrices = {**shapes, "out": result, "residual": result}
-    if len(bias := shapes.get("bias", ())) == 2:
-        matrices["bias"] = bias[0], 1, bias[1]
+    for name in ("scale_b", "bias"):
+        # Rows are groups even if there are K/128 of them, so block scales have three dimensions.
+        if len(shape := shapes.get(name, ())) == 2 and len(shapes["b"]) == 3:
+            wanted = shapes["offs"][0], shapes["b"][2]
+            if shape[0] not in (1, wanted[0]) or shape[1] not in (1, wanted[1]):
+                raise ValueError(
+                    f"{name} has shape {tuple(shape)}. With 2 dimensions it must be {wanted}, "
+                    "a row for each group, or broadcast to that"
+                )
+            matrices[name] = shape[0], 1, shape[1]
     _check_leading(matrices, shapes["offs"], ("scale_b", "bias"))
     _check_leading(matrices, (), ("scale_a",))
     return matrices
@@ -124,6 +132,8 @@ def _matrix_of_b(b: Shape) -> tuple[int, int]:
 
 def _matrix_of_scale_a(scale: Shape, a: Shape) -> Shape:
     if all(size == 1 for size in scale):
+        return scale
+    if len(scale) == 2 and math.prod(a[:-2]) == 1 and len(a) > 2:
         return scale
     if tuple(scale[:-1]) != tuple(a[:-1]) and not _has_whole_blocks(scale, a):
         raise ValueError(

@@ -82,7 +82,7 @@ def _of_matrices(
     found = {}
 
     grad = grad.reshape(shapes["out"])
-    if wanted & {"bias", "residual"}:
+    if "residual" in wanted or ("bias" in wanted and op.activation is None):
         grad = within_groups(op, grad)
     if (scale_out := out_multiplier(op)) is not None:
         grad = grad.float() * scale_out
@@ -91,6 +91,7 @@ def _of_matrices(
     op = op._replace(scale_out=None, out_factor=None)
     if op.activation is not None and wanted != {"residual"}:
         grad = _before_activation(multiply, op, grad)
+        grad = within_groups(op, grad) if "bias" in wanted else grad
     if "bias" in wanted:
         found["bias"] = _of_bias(multiply, op, grad, shapes["bias"], ctx.dtypes["bias"])
 
@@ -116,9 +117,9 @@ def _of_bias(
 ) -> torch.Tensor:
     dtype = torch.promote_types(grad.dtype, dtype)
     if op.offs is None or len(shape) < 3:
-        return grad.sum(-2, keepdim=True, dtype=dtype).sum_to_size(shape)
+        return grad.sum(-2, keepdim=True, dtype=dtype).sum_to_size(shape[-grad.ndim :])
     ones = grad.new_ones(1, len(grad))
-    by_group = Operation(ones, grad, executor=op.executor, out_dtype=dtype, offs=op.offs)
+    by_group = Operation(ones, grad, executor=_dividing_k(op), out_dtype=dtype, offs=op.offs)
     return multiply(by_group).sum_to_size(shape)
 
 
@@ -155,16 +156,36 @@ def _of_left(
 ) -> torch.Tensor:
     """The gradient of a: grad @ (b x scale_b).T, times a's own scales. It does not read a."""
     b, scale_b = op.b, op.scale_b
-    if scale_b is not None and scale_b.numel() > 1:
+    if scale_b is not None and scale_b.numel() != 1:
         # This product sums along N, where the kernels cannot follow every kind of scale.
-        b, scale_b = _scaled(b, scale_b).to(grad.dtype), None
+        b, scale_b = _dequantized(op, scale_b, grad.dtype), None
     is_shared = op.offs is None and tuple(shape[:-2]) != tuple(grad.shape[:-2])
     dtype = grad.dtype if op.scale_a is None and not is_shared else torch.float32
     product = op._replace(a=grad, b=b.mT, scale_a=None, scale_b=scale_b, out_dtype=dtype)
     if op.offs is not None and grad.ndim != b.ndim:
         column_major = grad.ndim == 3  # The groups' matrices must be the right operand.
+    elif op.offs is not None:
+        product = product._replace(executor=_dividing_k(op))
+    elif op.batch_invariant:
+        column_major = False  # Transposed, its cuts would follow M.
     result = multiply(_transposed(product)).mT if column_major else multiply(product)
-    return (result if op.scale_a is None else _scaled(result, op.scale_a)).sum_to_size(shape)
+    if op.scale_a is not None:
+        result = _scaled(result, op.scale_a)
+        result = within_groups(op, result) if b.ndim == 3 else result
+    return result.sum_to_size(shape)
+
+
+def _dividing_k(op: Operation) -> str | None:
+    """The executor of a product whose groups divide K, not all of which Hopper's kernel takes."""
+    return None if op.executor == "hopper" else op.executor
+
+
+def _dequantized(op: Operation, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """b times its scales. Experts go one by one, since all of them in FP32 may not fit."""
+    if op.offs is None or op.b.ndim == 2:
+        return _scaled(op.b, scales).to(dtype)
+    pairs = zip(op.b, scales.expand(len(op.b), *scales.shape[-2:]), strict=True)
+    return torch.stack([_scaled(*pair).to(dtype) for pair in pairs])
 
 
 def _transposed(op: Operation) -> Operation:

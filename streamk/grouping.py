@@ -7,9 +7,10 @@ them in, and whoever learns the count looks that up.
 
 import functools
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from . import cost
 from .gpus import Gpu
@@ -46,9 +47,18 @@ def _last_wave_shares(
     return tuple(shares)
 
 
-def schedule_of_groups(space: IterationSpace, workers: int, shares: tuple[int, ...]) -> Schedule:
-    """What `kernels/dealer.py` writes on the device."""
-    tiles = space.tiles % workers
-    deal = Deal(tiles, shares[tiles]) if shares[tiles] else Deal(0, 0)
-    units: ArrayLike = deal.units(space, workers) if space.steps else []
-    return Schedule(space, workers, "hybrid_one_tile" if deal.shares else "data_parallel", units)
+class GroupSchedule(Schedule):
+    """What `kernels/dealer.py` writes on the device. A launch never asks the host for its units."""
+
+    _deal: Deal
+
+    def __init__(self, space: IterationSpace, workers: int, shares: tuple[int, ...]) -> None:
+        tiles = space.tiles % workers
+        deal = Deal(tiles, shares[tiles]) if shares[tiles] else Deal(0, 0)
+        policy = "hybrid_one_tile" if deal.shares else "data_parallel"
+        vars(self).update(space=space, workers=workers, policy=policy, _deal=deal)
+
+    @functools.cached_property
+    def units(self) -> NDArray[Any]:
+        units: ArrayLike = self._deal.units(self.space, self.workers) if self.space.steps else []
+        return Schedule(self.space, self.workers, self.policy, units).units

@@ -30,6 +30,8 @@ def make_plan(problem: Problem, gpu: Gpu | None, options: Options, emulated: boo
     activation = problem.activation
     if needs_kernel and isinstance(activation, Activation) and not activation.triton_fn:
         raise ValueError("on a GPU, an Activation needs its triton_fn")
+    if options.batch_invariant and problem.scale_a and problem.scale_a.lines > 1:
+        raise ValueError("batch_invariant=True conflicts with a scale_a that 128 rows share")
     gpu = gpu or H100
     shapes = kernel_shapes(problem, gpu, executor, options, any_tile=not needs_kernel)
     workers = options.workers or gpu.sms
@@ -46,10 +48,11 @@ def make_plan(problem: Problem, gpu: Gpu | None, options: Options, emulated: boo
     shares: tuple[int, ...] = ()
     shape = best.kernel_shape
     space = problem.space(shape.tile)
+    schedule: Schedule
     if problem.is_grouped:
         cuts = options.policy == "auto" and space.steps
         shares = grouping.last_wave_shares(problem, gpu, shape, workers) if cuts else (0,) * workers
-        schedule = grouping.schedule_of_groups(space, workers, shares)
+        schedule = grouping.GroupSchedule(space, workers, shares)
     elif options.schedule is not None:
         schedule = options.schedule
         if schedule.space != space:

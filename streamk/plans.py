@@ -37,6 +37,7 @@ class Plan:
     fast_accum: bool
     candidates: tuple[Candidate, ...] = ()  # best first; empty if the caller made the units
     shares: tuple[int, ...] = ()  # with groups: those of the last wave, by its count of tiles
+    copied: tuple[str, ...] = ()  # the tensors that are reshaped by a copy
 
     @property
     def tile(self) -> Tile:
@@ -83,7 +84,7 @@ class Plan:
     def with_ends(self, ends: tuple[int, ...]) -> "Plan":
         """The plan of groups of rows, once it is known where they end."""
         space = replace(self.schedule.space, ends=ends)
-        return replace(self, schedule=grouping.schedule_of_groups(space, self.workers, self.shares))
+        return replace(self, schedule=grouping.GroupSchedule(space, self.workers, self.shares))
 
     def __repr__(self) -> str:
         problem, schedule = self.problem, self.schedule
@@ -100,11 +101,17 @@ class Plan:
             f"{schedule.max_workers_per_tile} workers a tile, "
             f"{self.workspace_bytes / 1e6:.1f} MB of partials"
             if cut
+            else f"{self.reduction}: each tile's worker folds its segments"
+            if len(schedule.units) > schedule.space.tiles
             else "none: no tile is shared",
         }
         copied = [name for name, axis in zip("ab", self.repacks, strict=True) if axis is not None]
         if copied:
             lines["repack"] = f"{' and '.join(copied)}, to a layout that TMA and wgmma can read"
+        if self.copied:
+            lines["copy"] = (
+                f"{' and '.join(self.copied)}, whose leading dimensions have no one stride"
+            )
         if problem.is_grouped:
             lines["table"] = "written on the device, by a kernel that reads offs"
         text = [f"{name:<10} {line}" for name, line in lines.items()]

@@ -26,11 +26,20 @@ def _matmul(*inputs: Any) -> list[_Rule]:
     op = Operation(*inputs)
     names = "out", *tensors_of(op)
     rules = []
-    for division in _divisions(op):
+    divisions = list(_divisions(op))
+    for division in _keeping_b(op, divisions) if op.batch_invariant else divisions:
         placements: list[Any] = [division.get(name, Replicate()) for name in names]
         if None not in placements:
             rules.append((placements[:1], placements[1:]))
     return rules
+
+
+def _keeping_b(op: Any, divisions: list[_Division]) -> list[_Division]:
+    """Which division moves least depends on M, and a rank's cuts follow its share of N and K."""
+    if len(set(op.b.placements)) > 1:
+        raise ValueError("batch_invariant=True needs one placement of b on all of the mesh")
+    usable = [each for each in divisions if None not in each.values()]
+    return [each for each in usable if each.get("b", Replicate()) == op.b.placements[0]] or [{}]
 
 
 def _divisions(op: Any) -> Iterator[_Division]:
@@ -48,7 +57,7 @@ def _divisions(op: Any) -> Iterator[_Division]:
         yield {"out": rows, "residual": rows, **_cut("a", a, op.scale_a, axis)}
     # With SwiGLU a column of the result needs two distant ones of b.
     if b.ndim > 1 and op.activation != "swiglu":
-        columns, bias = Shard(rank - 1), op.bias and Shard(op.bias.ndim - 1)
+        columns, bias = Shard(rank - 1), Shard(op.bias.ndim - 1 if op.bias else 0)
         yield {"out": columns, "residual": columns, "bias": bias} | _cut(
             "b", b, op.scale_b, b.ndim - 1
         )

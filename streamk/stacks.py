@@ -9,7 +9,6 @@ import torch
 
 from .inputs import Inputs
 from .plans import Plan
-from .problem import Scale
 from .schedulers import IterationSpace, Schedule
 from .schedulers.schedules import dealt
 from .schedulers.space import checked_ends
@@ -73,10 +72,8 @@ def _inputs_of(number: int, plan: Plan, inputs: Inputs, rows: slice, depth: slic
     scale_a, scale_b, bias, residual = (
         _of(number, each) for each in (inputs.scale_a, inputs.scale_b, inputs.bias, inputs.residual)
     )
-    if _has_lines(problem.scale_a):
-        scale_a = scale_a.expand(problem.m, -1)[rows]
-    if _has_lines(problem.scale_b):
-        scale_b = scale_b.expand(-1, problem.b.shape[1])
+    if problem.scale_a and problem.scale_a.lines:
+        scale_a = scale_a[rows]
     return inputs._replace(
         a=_of(number, inputs.a)[rows, depth],
         b=_of(number, inputs.b)[depth],
@@ -90,7 +87,3 @@ def _inputs_of(number: int, plan: Plan, inputs: Inputs, rows: slice, depth: slic
 
 def _of(number: int, tensor: torch.Tensor | None) -> Any:
     return tensor[number] if tensor is not None and tensor.ndim == 3 else tensor
-
-
-def _has_lines(scale: Scale | None) -> bool:
-    return scale is not None and scale.lines == 1

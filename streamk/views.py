@@ -16,15 +16,15 @@ def result_shape(call: Call) -> tuple[int, ...]:
     return folding.result_shape(call.a[1], call.b[1], call.activation, call.offs and call.offs[1])
 
 
-def folded(call: Call) -> tuple[Call, set[str]]:
-    """The call once its tensors are reshaped, and those of them that this copies."""
+def folded(call: Call) -> Call:
+    """The call once its tensors are reshaped."""
     tensors = call.tensors
     wanted = folding.matrix_shapes(
         {name: each[1] for name, each in tensors.items()}, call.activation
     )
     batch = () if call.offs else folding.batch_shape(call.a[1], call.b[1])
     matrices: dict[str, Any] = {}
-    copied = set()
+    copied = []
     for name, (dtype, shape, strides, device, aligned) in tensors.items():
         target = _stacked(wanted[name], batch)
         if shape == target:
@@ -39,10 +39,10 @@ def folded(call: Call) -> tuple[Call, set[str]]:
             if name in ("a", "b") and len(target) == 3 and strides[-2] == 1:
                 # A copy that also transposed would be slower, and might then need another.
                 layout = layout.mT.contiguous().mT
-            copied.add(name)
+            copied.append(name)
         matrices[name] = dtype, layout.shape, layout.stride(), device, aligned
     groups_rows = call.offs is not None and len(call.b[1]) == 3
-    return call._replace(**matrices, batch=batch, groups_rows=groups_rows), copied
+    return call._replace(**matrices, batch=batch, groups_rows=groups_rows, copied=tuple(copied))
 
 
 def reshaped(inputs: Inputs, call: Call) -> Inputs:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import devices, direct, planner, routes
+from . import devices, direct, folding, planner, routes, views
 from .arguments import Call, Signature, check_tensor, read_call, signature
 from .calls import split_options
 from .checks import checked_matrix
@@ -34,13 +34,14 @@ def warmup(
     """Compile, in parallel, and load what `matmul(a, b, **options)` needs for each M up to `max_m`.
 
     Args:
-        b: the (K, N) operand; or a model, for all of its `streamk.nn.Linear` layers.
+        b: the (K, N) operand, or with `offs` the (G, K, N) one; or a model, for all of its
+            `streamk.nn.Linear` layers.
         a: an example of the other operand, or its dtype. By default it is row-major, in b's dtype;
             or in BF16, if b is FP8 and there is no `scale_a`. For a model it is the dtype of the
             layers' input, by default that of the model's first parameter that is not FP8.
-        options: `matmul`'s. `scale_a`, `residual` and `out` are examples with any number of rows,
-            and are neither read nor written. A `scale_a` that is a matrix has a row for each row
-            of a, unless an example of a has more rows than it.
+        options: `matmul`'s. `offs`, `scale_a`, `residual` and `out` are examples with any number
+            of rows, and are neither read nor written. A `scale_a` that is a matrix has a row for
+            each row of a, unless an example of a has more rows than it.
 
     Returns:
         The number of GEMM kernels that are ready for these calls. The CPU needs none.
@@ -83,7 +84,11 @@ def _example(a: Any, b: torch.Tensor, options: dict[str, Any]) -> tuple[Call, Op
     planning, data = split_options(options)
     if planning.schedule is not None:
         raise ValueError("a schedule is for one M, so warmup does not take one")
-    k = checked_matrix("b", signature("b", b)).shape[0]
+    if data.get("offs") is None:
+        checked_matrix("b", signature("b", b))
+    else:
+        folding.check_groups((1, 1), signature("b", b)[1], signature("offs", data["offs"])[1])
+    k = b.shape[-2]
     if a is None:
         a = torch.bfloat16 if b.dtype.itemsize == 1 and data.get("scale_a") is None else b.dtype
     if isinstance(a, torch.dtype):
@@ -121,7 +126,7 @@ def _with_rows(example: Call, m: int) -> Call:
         is_single = example.scale_a[1].numel() == 1
         rows = 1 if is_single else ceil_div(m, PROMOTION_INTERVAL)
         changed["scale_a"] = _stretched(example.scale_a, rows)
-    return example._replace(**changed)
+    return views.folded(example._replace(**changed))
 
 
 def _stretched(tensor: Signature, m: int) -> Signature:
@@ -137,7 +142,7 @@ def _build(plans: list[tuple[torch.device, Plan]]) -> int:
     """Threads compile into Triton's disk cache, and then this one loads from it."""
     from triton.backends.compiler import GPUTarget  # Triton is needed only here.
 
-    from .kernels import build
+    from .kernels import build, dealer
     from .kernels.repack import Repack
     from .launch import KERNELS
 
@@ -152,6 +157,8 @@ def _build(plans: list[tuple[torch.device, Plan]]) -> int:
     for variant, device in kernels:
         build.load(variant, device)
     for device, plan in plans:
+        if plan.problem.is_grouped:
+            build.load(dealer.Variant.of(plan), device)
         for matrix, axis in zip((plan.problem.a, plan.problem.b), plan.repacks, strict=True):
             if axis is not None:
                 Repack(matrix, axis, plan.gpu, device)

@@ -114,6 +114,28 @@ def test_gradients_through_the_epilogue(executor):
     )
 
 
+def test_a_batch_of_one_takes_what_a_batch_of_two_does():
+    a, b, bias = (
+        torch.randn(2, *shape, requires_grad=True) for shape in [(4, 256), (256, 64), (1, 64)]
+    )
+    options = {"scale_a": torch.rand(4, 1), "alpha": 0.3, "batch_invariant": True}
+    scale = torch.rand(2, 1, 1)
+    found = []
+    for count in 1, 2:
+        c = streamk.matmul(
+            a[:count], b[:count], bias=bias[:count], scale_b=scale[:count], **options
+        )
+        found.append((c[0], *torch.autograd.grad(c[0].sum(), (a, bias))))
+    assert torch.equal(found[0][0], found[1][0])
+    torch.testing.assert_close(*found)
+
+
+def test_the_plan_shows_what_is_copied():
+    a, b = torch.ones(2, 3, 8, 8), torch.ones(3, 8, 8)
+    assert "copy       b, whose" in repr(streamk.plan(a, b))
+    assert "copy" not in repr(streamk.plan(a[0], b))
+
+
 def test_one_graph_serves_every_batch(executor):
     torch.compiler.reset()
     compiled = torch.compile(executor.matmul, fullgraph=True, dynamic=True, backend="aot_eager")

@@ -84,6 +84,15 @@ def test_scales_and_the_epilogue(executor, granularities):
     )
 
 
+@pytest.mark.parametrize("columns", [1, 8])
+def test_a_matrix_of_scales_has_a_row_for_each_group(executor, columns):
+    """Here it also has the shape of block scales."""
+    a, b, offs = groups([2, 2], 8, 256, device=executor.device)
+    scale = torch.tensor([[1.0], [4.0]], device=executor.device).repeat(1, columns)
+    c = multiply(executor, a, b, offs, scale_b=scale, workers=2, out_dtype=FP32)
+    assert_equal(c, by_group(a, b.double() * scale[:, None], offs))
+
+
 def test_swiglu_into_fp8(executor):
     a, b, offs = groups(SIZES, 96, 64, device=executor.device, spare=2)
     options = {"activation": "swiglu", "out_dtype": E4M3, "executor": executor.name, "workers": 4}
@@ -180,9 +189,7 @@ def test_the_device_writes_the_host_s_table(kernel_device, reduction):
             for t in range(workers)
         ]
         plan = dataclasses.replace(plan, shares=tuple(shares))
-        host = encode(
-            grouping.schedule_of_groups(plan.schedule.space, workers, plan.shares), reduction
-        )
+        host = encode(grouping.GroupSchedule(plan.schedule.space, workers, plan.shares), reduction)
         table = Dealer(plan, a.device)(inputs, a.new_empty(len(a), n), 0)
         device = table.cpu().numpy().reshape(-1, len(Row._fields))
         by_host, by_device = walked(host.rows, host.workers), walked(device, workers)
@@ -191,7 +198,7 @@ def test_the_device_writes_the_host_s_table(kernel_device, reduction):
         assert by_device == by_host, (sizes, n, k, workers)
 
 
-def test_a_schedule_of_groups():
+def test_a_GroupSchedule():
     schedule = schedulers.schedule(100, 8, 8, (16, 8, 4), workers=3, ends=[20, 20, 21, 53])
     units = np.unique(schedule.units[["tile_m", "problem", "row_end"]]).tolist()
     assert units == [(0, 0, 16), (1, 0, 20), (2, 2, 21), (3, 3, 37), (4, 3, 53)]
@@ -216,7 +223,7 @@ def test_gradients(executor, dtype, layout):
     )
     assert_same_gradients(
         lambda a, b, bias, residual: multiply(
-            executor._replace(name=None) if executor.name == "hopper" else executor,
+            executor,
             a,
             b,
             offs,
@@ -241,6 +248,34 @@ def test_a_nan_stays_in_its_expert_s_gradient(executor):
     assert found[1].isnan().all()
     for number, rows in (0, slice(70)), (2, slice(0)), (3, slice(73, 78)):
         assert_equal(found[number], a[rows].double().T @ grad[rows].double())
+
+
+@pytest.mark.parametrize("sizes", [[0, 0], [1, 3]])
+def test_rows_past_the_groups_reach_no_gradient(sizes):
+    a, b, offs = groups(sizes, 8, 16, (FP32, FP32), spare=2 * sizes[0])
+    scale_a, scale_b = torch.ones(len(a), 1), torch.rand(2, 1, 8)
+    scale_a[sum(sizes) :] = torch.inf
+    root = streamk.Activation(None, lambda x: x.abs().sqrt())
+    leaves = [each.nan_to_num().requires_grad_() for each in (a, b, torch.rand(8))]
+    c = streamk.grouped_matmul(
+        *leaves[:2], offs, bias=leaves[2], scale_a=scale_a, scale_b=scale_b, activation=root
+    )
+    wanted = by_group(
+        leaves[0], leaves[1] * scale_b, offs, lambda x, *_: (x + leaves[2]).abs().sqrt()
+    )
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each.sum(), leaves) for each in (c, wanted)), rtol=1e-3, atol=1e-3
+    )
+
+
+def test_a_plan_for_real_counts_needs_no_weights():
+    a, b = (
+        torch.empty(300, 512, dtype=BF16, device="meta"),
+        torch.empty(3, 512, 64, dtype=BF16, device="meta"),
+    )
+    plan = streamk.plan(a, b, "h100", offs=offsets([0, 250, 7]))
+    assert set(plan.schedule.units["problem"]) == {1, 2}
+    assert "300x64x512 in 3 groups" in repr(plan)
 
 
 def test_second_derivatives():
@@ -354,9 +389,10 @@ def test_the_check_looks_at_every_row():
         ({"b": torch.ones(0, 16, 8), "offs": offsets([])}, ValueError, "number of groups"),
         ({"b": torch.ones(4097, 16, 1), "offs": offsets([0] * 4097)}, ValueError, "to 4,096"),
         ({"policy": "stream_k"}, ValueError, "choose auto or data_parallel"),
-        ({"bias": torch.ones(3, 8)}, ValueError, "do not broadcast"),
+        ({"bias": torch.ones(3, 8)}, ValueError, r"\(3, 8\).*must be \(2, 8\)"),
+        ({"bias": torch.ones(3, 1, 8)}, ValueError, "do not broadcast"),
         ({"scale_a": torch.ones(2, 1)}, ValueError, "would span groups"),
-        ({"scale_b": torch.ones(2, 8)}, ValueError, "scale_b has shape"),
+        ({"scale_b": torch.ones(2, 3)}, ValueError, "scale_b has shape"),
     ],
 )
 def test_bad_input(change, error, message):

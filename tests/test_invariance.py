@@ -136,9 +136,12 @@ def test_a_layer_takes_the_option():
         ({"policy": lambda space, workers: []}, "policy=<function"),
         ({"splits": 2}, "splits"),
         ({"schedule": schedulers.schedule(4, 4, 4)}, "schedule"),
+        ({"a": torch.ones(256, 4), "scale_a": torch.ones(2, 1)}, "128 rows share"),
         ({"tile": (4, 4, 3)}, "divides 256"),
     ],
 )
 def test_what_conflicts(options, cause):
     with pytest.raises(ValueError, match=cause):
-        streamk.matmul(torch.ones(4, 4), torch.ones(4, 4), batch_invariant=True, **options)
+        streamk.matmul(
+            b=torch.ones(4, 4), batch_invariant=True, **{"a": torch.ones(4, 4)} | options
+        )

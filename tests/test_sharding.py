@@ -124,6 +124,18 @@ def check_batches(mesh):
         streamk.grouped_matmul(torch.ones(4, 6), b, torch.arange(4, dtype=torch.int32))
 
 
+def check_invariance(mesh):
+    x, w = torch.randn(2048, 512), torch.randn(512, 64)
+    for places in itertools.product([Shard(0), Shard(1)], repeat=2):
+        rows = []
+        for m in 2, 2048:
+            a, b = (
+                distribute_tensor(t, mesh, [p]) for t, p in zip((x[:m], w), places, strict=True)
+            )
+            rows.append(streamk.matmul(a, b, batch_invariant=True).full_tensor()[:2])
+        assert torch.equal(*rows), places
+
+
 def check_the_rule_follows_the_options(mesh):
     a, b = torch.randn(4, 8), torch.randn(8, 4)
     left, right = distribute_tensor(a, mesh, [Shard(1)]), distribute_tensor(b, mesh, [Shard(0)])
@@ -162,6 +174,7 @@ if __name__ == "__main__":
     check_fp8_layers(mesh)
     check_every_placement(mesh)
     check_batches(mesh)
+    check_invariance(mesh)
     check_the_rule_follows_the_options(mesh)
     check_gradients_of_an_activation(mesh)
     distributed.destroy_process_group()

@@ -220,7 +220,7 @@ def test_stacks(kind, name, third):
     out, storage = stack_among_nans(5, SHAPE[:2], BF16, "R", a.device)
     out = out[0] if kind == "rows" else out
     fields, inputs = read_call(a, b, out=out, **options)
-    call = views.folded(Call(*fields))[0]
+    call = views.folded(Call(*fields))
     shapes = planner.kernel_shapes(checked_problem(call), gpus.H100, "hopper", Options())
     for shape in shapes[third::3] if HAS_HOPPER else [shapes[third * (len(shapes) - 1) // 2]]:
         plan = direct.planned(call, gpus.H100, Options(tile=shape.tile, workers=29))

@@ -85,6 +85,15 @@ def test_no_m_needs_a_new_kernel(built, name):
         assert built.loaded == ready, m
 
 
+def test_no_t_needs_a_new_kernel(built):
+    b, offs = blank(8, N, K, dtype=torch.bfloat16).mT, blank(8, dtype=torch.int32)
+    assert streamk.warmup(b, 5000, offs=offs) > 1
+    warm = set(built.loaded)
+    for t in 1, 17, 256, 257, 1100, 5000:
+        streamk.grouped_matmul(blank(t, K, dtype=b.dtype), b, offs)
+    assert built.loaded == warm
+
+
 def test_a_short_range_builds_only_what_it_needs(built):
     streamk.warmup(CALLS["plain"](1)["b"], max_m=40)
     ready = set(built.loaded)

@@ -1,6 +1,6 @@
 """The kernel that writes the table of groups whose ends only the device knows.
 
-It deals as `grouping.schedule_of_groups` does, and links partials as `schedulers.encode` does. This
+It deals as `grouping.GroupSchedule` does, and links partials as `schedulers.encode` does. This
 is the one place where scheduling is written twice, and a test holds the two tables together.
 
 Program w writes worker w's units: the i-th in row i x workers + w, and then a row of zeros.

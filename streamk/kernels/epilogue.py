@@ -1,7 +1,7 @@
 """What happens to a tile's whole sum, for both kernels.
 
-A kernel reads the factors once, and a tile's row and column terms when it likes. It lays the terms
-out to broadcast against the sum, and passes them to `finish`.
+A kernel reads a problem's factors, and a tile's row and column terms, when it likes. It lays the
+terms out to broadcast against the sum, and passes them to `finish`.
 """
 
 from typing import Any, NamedTuple
@@ -23,10 +23,10 @@ class Factors(NamedTuple):
 def read_factors(fused, fusion: tl.constexpr):
     product = fused.factor
     if fusion.b.per_tensor:
-        product *= tl.load(fused.scale_b)
+        product *= tl.load(fused.scale_b.start)
     # Last, as a row's own scale would be: with one row, the two are the same call.
     if fusion.a.per_tensor:
-        product *= tl.load(fused.scale_a)
+        product *= tl.load(fused.scale_a.start)
     out = 1.0
     if fusion.scale_out == "fp32":
         out = fused.scale_out
@@ -42,8 +42,8 @@ def fused_of(problem, fused, fusion: tl.constexpr):
         residual = fused.residual
         fused = Fused(
             fused.factor,
-            _lines_of(problem, fused.scale_a, fusion.a.has_lines),
-            _lines_of(problem, fused.scale_b, fusion.b.has_lines),
+            _lines_of(problem, fused.scale_a, fusion.a.is_given),
+            _lines_of(problem, fused.scale_b, fusion.b.is_given),
             _lines_of(problem, fused.bias, fusion.bias is not None),
             fused.beta,
             matrix_of(problem, residual, fusion.residual_axis, fusion.residual is not None),
@@ -53,8 +53,8 @@ def fused_of(problem, fused, fusion: tl.constexpr):
 
 
 @triton.jit
-def _lines_of(problem, values, has_lines: tl.constexpr):
-    if has_lines:
+def _lines_of(problem, values, is_given: tl.constexpr):
+    if is_given:
         values = Lines(values.start + problem * values.problem_stride, *values[1:])
     return values
 

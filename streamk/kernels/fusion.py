@@ -51,8 +51,8 @@ class Scaling:
         return cls(False, not scale.blocked, scale.blocked, scale.lines.bit_length() - 1)
 
     @property
-    def has_lines(self) -> bool:
-        return self.per_line or self.per_block
+    def is_given(self) -> bool:
+        return self.per_tensor or self.per_line or self.per_block
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Fusion:
             return Lines(f"*{element}", "i64", "i64", "i64" if self.stacked else ())
 
         def scales(scaling: Scaling) -> Any:
-            return lines("fp32") if scaling.has_lines else "*fp32" if scaling.per_tensor else ()
+            return lines("fp32") if scaling.is_given else ()
 
         is_aligned = self.residual_axis is not None
         residual = self.residual and strided_types(self.residual, is_aligned, self.stacked)
@@ -124,7 +124,7 @@ class FusedArguments:
     def __init__(self, problem: Problem) -> None:
         stacked, bias = problem.is_stack, problem.bias
         self._scale_a, self._scale_b = (
-            (*scale.strides, *[scale.problem_stride] * stacked) if scale and scale.lines else ()
+            (*scale.strides, *[scale.problem_stride] * stacked) if scale else ()
             for scale in (problem.scale_a, problem.scale_b)
         )
         self._bias = (*bias.strides[::-1], *[bias.problem_stride] * stacked) if bias else ()

@@ -36,7 +36,6 @@ def streamk_portable(all_a, all_b, all_out, all_fused, workspace, table, variant
     for half in tl.static_range(fusion.halves):
         row = half * tile_m + tl.arange(0, tile_m)
         offsets += (row[:, None] * tile_n + tl.arange(0, tile_n)[None, :],)
-    factors = read_factors(all_fused, fusion)
     place = tl.program_id(0)
     unit = read_unit(table, place)
     while unit.row_end > 0:
@@ -49,6 +48,7 @@ def streamk_portable(all_a, all_b, all_out, all_fused, workspace, table, variant
         b = matrix_of(unit.problem, all_b, variant.axes[1], fusion.stacked)
         out = matrix_of(unit.problem, all_out, variant.axes[2], fusion.stacked)
         fused = fused_of(unit.problem, all_fused, fusion)
+        factors = read_factors(fused, fusion)
         open_slot(unit, workspace, offsets, 0, variant)
         sums = _main_loop(a, b, out, fused, rows, columns, unit, variant)
         stamp(MULTIPLIED, place, workspace, 0, variant)

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..dependent import let_next_kernel_start, wait_for_previous_kernel
-from ..epilogue import read_factors
+from ..epilogue import fused_of, read_factors
 from ..reduction import gather, open_slot, publish
 from ..stamps import BEGIN, END, GATHERED, MULTIPLIED, stamp
 from ..units import read_unit
@@ -72,6 +72,8 @@ def _consume(shared, maps, staging, workspace, lane: gl.constexpr, variant: gl.c
     while unit.row_end > 0:
         stamp(BEGIN, place, workspace, lane, variant)
         open_slot(unit, workspace, offsets, lane, variant)
+        if variant.fusion.stacked:
+            factors = read_factors(fused_of(unit.problem, fused, variant.fusion), variant.fusion)
         terms = read_terms(unit, out, fused, lane, variant)
         pieces, cursor = multiply(unit, pipeline, cursor, lane, variant)
         stamp(MULTIPLIED, place, workspace, lane, variant)
