@@ -41,6 +41,11 @@ class Deal(NamedTuple):
     def most_partials(self) -> int:
         return (self.shares - (self.groups if self.is_aligned else 1)) * self.gang
 
+    @property
+    def most_slots(self) -> int:
+        """A tile that is reduced in slices has one for its finisher too."""
+        return self.most_partials + self.streamed * (self.shares > 2 * self.groups)
+
     def lanes(self, workers: int) -> int:
         """The shares that run at once. A tile's parts stay in one wave, so none waits a wave."""
         if self.shares <= workers:

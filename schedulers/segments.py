@@ -16,7 +16,7 @@ GRAIN = 256
 _COLUMNS_TO_FILL = 4096
 # Folding costs a trip through L2, which a shorter segment would not repay.
 _SHORTEST = 1024
-# The most that a small tile's finisher gathers by itself, and so in one order.
+# Up to this count the finisher of any tile adds all the others itself, and so in one order.
 _MOST = 12
 
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from .schedules import Schedule
 from .space import Ints
-from .summation import are_folded
+from .summation import are_flat, are_folded
 
 REDUCTIONS = ("fixup", "atomic")
 
@@ -38,8 +38,12 @@ class Table(NamedTuple):
     slots: int  # the tiles of FP32 scratch that the partials need, and the counters
 
 
-def encode(schedule: Schedule, reduction: str) -> Table:
-    """The table that runs `schedule` with a `"fixup"` or `"atomic"` reduction."""
+def encode(schedule: Schedule, reduction: str, sliced: bool = False) -> Table:
+    """The table that runs `schedule` with a `"fixup"` or `"atomic"` reduction.
+
+    With `sliced`, the units of a flat tile share its fixup. Each has a slot, from `first_slot` on
+    in rank order, and its `gathers` is minus their count.
+    """
     check_reduction(reduction)
     units, (_, tile_n, tile_k) = schedule.units, schedule.tile
     workers = int(units["worker"].max(initial=-1)) + 1
@@ -50,8 +54,11 @@ def encode(schedule: Schedule, reduction: str) -> Table:
     next_row[:-1][later[1:]] = place[later]
 
     tiles = units["tile_m"].astype(np.int64) * schedule.space.tiles_n + units["tile_n"]
-    link = _fixup_links if reduction == "fixup" else _atomic_links
-    gathers, first_slot, slot, counter, opens = link(units, tiles)
+    if reduction == "fixup":
+        links = _fixup_links(units, tiles, are_flat(tiles, schedule.tile) & sliced)
+    else:
+        links = _atomic_links(units, tiles)
+    gathers, first_slot, slot, counter, opens = links
     columns = Row(
         schedule.space.rows_of(units["tile_m"])[1],
         units["tile_n"] * tile_n,
@@ -91,23 +98,27 @@ def check_reduction(reduction: object) -> None:
         raise ValueError(f"unknown reduction {reduction!r}; choose {' or '.join(REDUCTIONS)}")
 
 
-def _fixup_links(units: NDArray[Any], tiles: Ints) -> tuple[Ints, ...]:
+def _fixup_links(units: NDArray[Any], tiles: Ints, sliced: NDArray[np.bool_]) -> tuple[Ints, ...]:
     """A slot for each partial, in rank order, so that those a unit gathers lie side by side.
 
     All the tiles that a worker folds pass through one slot.
     """
     rank, parent = units["rank"], units["parent"]
     folded = are_folded(units["worker"], tiles)
-    partials = np.bincount(tiles, (rank > 0) & ~folded).astype(np.int64)
-    slot = (np.cumsum(partials) - partials)[tiles] + rank - 1
+    sliced = sliced & ~folded
+    publishes = (rank > 0) | sliced
+    partials = np.bincount(tiles, publishes & ~folded).astype(np.int64)
+    base = (np.cumsum(partials) - partials)[tiles]
+    slot = base + rank - 1 + sliced
     if folded.any():
         slot[folded] = partials.sum() + np.unique(units["worker"][folded], return_inverse=True)[1]
-    slot[rank == 0] = -1
+    slot[~publishes] = -1
     gatherers, slots = parent[rank > 0], slot[rank > 0]
     gathers = np.bincount(gatherers, minlength=len(units))
-    first_slot = np.where(gathers > 0, len(slots), 0)
+    first_slot = np.where(gathers > 0, len(units), 0)
     np.minimum.at(first_slot, gatherers, slots)
-    counter = np.where(rank > 0, first_slot[parent], 0)
+    gathers[sliced], first_slot[sliced] = -partials[tiles[sliced]], base[sliced]
+    counter = np.where(sliced, base, np.where(rank > 0, first_slot[parent], 0))
     return gathers, first_slot, slot, counter, np.zeros_like(slot)
 
 

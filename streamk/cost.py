@@ -12,7 +12,7 @@ from . import fitting
 from .gpus import Gpu
 from .kernel_shapes import HopperShape, KernelShape
 from .problem import CACHE_LINE, Problem
-from .schedulers import IterationSpace, summation
+from .schedulers import IterationSpace, pairs, summation
 from .schedulers.policies import Deal
 from .schedulers.space import ceil_div
 
@@ -41,6 +41,7 @@ class Constants(NamedTuple):
     store_per_mb: float = 10.0
     # The chip
     power_slowdown: float = 0.445  # over the peak rate, with every SM busy
+    power_per_mb: float = 0.01  # more, for what L2 sends
     l2_per_mb: float = 0.0814
     straddling: float = 0.511  # the extra L2 traffic of lines that do not start a cache line
     memory_slowdown: float = 1.19
@@ -48,6 +49,10 @@ class Constants(NamedTuple):
     l2_out_of_step: float = 1.52  # likewise, between workers at different places in K
     sm_corner: float = 2.0  # norms that join limits: the higher, the closer to their maximum
     chip_corner: float = 3.0
+    # Workers in pairs
+    pair_start: float = 0.3
+    pair_slowdown: float = 1.0
+    shared_load: float = 0.8  # of the time that loading a block alone takes
     # A copy of an operand
     repack: float = 1.55
     repack_slowdown: float = 1.37
@@ -56,6 +61,8 @@ class Constants(NamedTuple):
     publish_per_mb: float = 13.4
     gather_per_mb: float = 6.55
     partials_per_mb: float = 0.319
+    sliced: float = 0.7
+    slice_trip: float = 0.7  # for each batch of loads
 
 
 FITTED = Constants()
@@ -69,7 +76,10 @@ class Estimate(NamedTuple):
 
 
 class Model:
-    """Prices the deals of one problem at one kernel shape."""
+    """Prices the deals of one problem at one kernel shape.
+
+    With a `pair_axis`, its space and workers are those of the pairs.
+    """
 
     def __init__(
         self,
@@ -78,11 +88,18 @@ class Model:
         shape: KernelShape,
         workers: int,
         constants: Constants = FITTED,
+        pair_axis: int | None = None,
     ) -> None:
+        self._given = problem, gpu, shape, workers, constants
+        self.shape, self.pair_axis = shape, pair_axis
+        self._size = size = 1 if pair_axis is None else 2
         space = problem.space(shape.tile)
         if not space.steps:  # An empty problem is priced like the smallest.
             space = IterationSpace(1, 1, 1, shape.tile)
-        self.space, self._gpu, self._workers, self._c = space, gpu, workers, constants
+        if pair_axis is not None:
+            space = pairs.pair_space(space, pair_axis)
+        self.space, self.workers, self._sms = space, workers // size, gpu.sms // size
+        self._gpu, self._c = gpu, constants
         self._tiles, self._depth = space.tiles, space.steps_per_tile
         self._length, self._across = space.tiles_along, space.tiles_across
         c, (tile_m, tile_n, tile_k), halves = constants, shape.tile, problem.halves
@@ -93,10 +110,14 @@ class Model:
             return a * depth / 1e6, b * depth / 1e6
 
         copies = zip(operands, fitting.repacks(problem, shape), strict=True)
-        self._start = c.launch + sum(
-            c.repack + 2 * operand.nbytes / gpu.bandwidth * c.repack_slowdown
-            for operand, axis in copies
-            if axis is not None
+        self._start = (
+            c.launch
+            + c.pair_start * (size - 1)
+            + sum(
+                c.repack + 2 * operand.nbytes / gpu.bandwidth * c.repack_slowdown
+                for operand, axis in copies
+                if axis is not None
+            )
         )
 
         # TMA reads nothing past an edge, so the chip's traffic follows the average tile.
@@ -127,21 +148,36 @@ class Model:
                 left_mb = shape.rows * left.halves * tile_k * itemsize / 1e6
                 threads += c.registers_step + left_mb * c.registers_per_mb
                 threads += tensor / shape.consumers * c.registers_alone
-        load = sum(megabytes(tile_m, tile_n, depth)) * c.load_per_mb
+        loaded = list(megabytes(tile_m, tile_n, depth))
+        if pair_axis is not None:
+            loaded[1 - pair_axis] *= c.shared_load
+        load = sum(loaded) * c.load_per_mb
         past_edge = 0 if space.ends else -space.m % strip
         load += sum(megabytes(past_edge, -space.n % tile_n, depth)) * c.padding_per_mb
-        self._step_power = tensor * c.power_slowdown / gpu.sms
+        self._step_power = tensor * c.power_slowdown / self._sms + self._step_mb * c.power_per_mb
         latency = c.load_latency / (shape.stages - 1)
         self._step = c.step + _norm(c.sm_corner, tensor * c.tensor_slowdown, threads, load, latency)
+        self._step *= c.pair_slowdown if size > 1 else 1
+        steps, moved = self._tiles * self._depth, problem.a.nbytes + problem.b.nbytes
+        limits = self._step / self._sms, self._step_power, self._step_mb * c.l2_per_mb
+        device = 0 if problem.is_stack else moved / gpu.bandwidth * c.memory_slowdown / steps
+        self._floor = self._start + steps * _norm(c.chip_corner, *limits, device)
 
     def floor(self) -> float:
         """No deal is faster than this."""
-        step = _norm(self._c.chip_corner, self._step / self._gpu.sms, self._step_power)
-        return self._start + self._tiles * self._depth * step
+        return self._floor
+
+    def paired(self) -> list["Model"]:
+        """The model with its workers in pairs that share the larger panel they can, if any."""
+        shape = self.shape
+        if not isinstance(shape, HopperShape) or not shape.can_pair or self.workers > self._sms:
+            return []
+        axes = sorted(pairs.pair_axes(self.space, self.workers), key=shape.tile.__getitem__)
+        return [Model(*self._given, axis) for axis in axes[:1]]
 
     def estimate(self, deal: Deal, segments: int = 1, tiles: int | None = None) -> Estimate:
         """Whole tiles are folded from `segments`. `tiles` prices only so many of the tiles."""
-        c, workers, depth = self._c, self._workers, self._depth
+        c, workers, depth = self._c, self.workers, self._depth
         band = min(deal.band(self.space, workers), self._across)
         whole = (tiles or self._tiles) - deal.streamed
         phases, reduction = [], 0.0
@@ -164,14 +200,14 @@ class Model:
                     deal.streamed, deal.shares * deal.gang, waves * share, waves * units, memory_mb
                 )
             )
-            traffic = deal.most_partials * self._partial_mb * c.partials_per_mb
+            traffic = deal.most_partials * self._size * self._partial_mb * c.partials_per_mb
             reduction += waves * self._reduction_path(parts) + traffic
         time, compute, memory = map(sum, zip(*phases, strict=True))
         return Estimate(self._start + time + reduction, compute, memory, reduction)
 
     def _waves(self, jobs: int, workers: int) -> int:
         """Workers past the SMs take turns on them."""
-        return ceil_div(jobs, workers) * ceil_div(min(jobs, workers), self._gpu.sms)
+        return ceil_div(jobs, workers) * ceil_div(min(jobs, workers), self._sms)
 
     def _phase(
         self, tiles: int, busy: int, steps: int, units: float, memory_mb: float
@@ -180,8 +216,8 @@ class Model:
         c, all_steps = self._c, tiles * self._depth
         misses = memory_mb * steps / all_steps * c.miss_per_mb
         sm = _norm(c.sm_corner, steps * self._step, misses)
-        sm *= self._doubling if busy < self._gpu.sms else 1
-        sm += units * (c.unit + self._result_mb * c.store_per_mb)
+        sm *= self._doubling if busy < self._sms else 1
+        sm += units * (c.unit + self._result_mb / self._size * c.store_per_mb)
         memory_mb += tiles * self._result_mb * self._lost(self._tiles * self._result_mb, 1)
         power = all_steps * self._step_power
         l2 = all_steps * self._step_mb * c.l2_per_mb
@@ -203,14 +239,27 @@ class Model:
         return across + again + once + (along - once) * self._lost(once + wave_across, size)
 
     def _out_of_step_mb(self, deal: Deal, band: int) -> float:
-        """Only a gang reads a panel at once. The others find it if L2 has kept it."""
+        """Shares are equal and run last to first, so their first units all begin K together, and
+        their last ones all end it together. Any other unit is in step only with its gang, or where
+        the cuts repeat. What is read at another time comes from L2 only if L2 has kept it.
+        """
         across, along = self._footprint(deal.streamed, band)
-        size = self._c.l2_out_of_step
-        across_again = max(deal.streamed * self._across_mb - across, 0) * self._lost(across, size)
-        along_again = max(deal.groups * self._along_mb - along, 0) * self._lost(
-            across + along, size
+        share = deal.groups / deal.shares
+        astray = 1 - min(share, 1 / share)
+        phases = deal.shares // math.gcd(deal.groups, deal.shares)
+
+        def again(all_reads: float, once: float, working_set: float) -> float:
+            rest = max(all_reads - once, 0)
+            reread = min(rest, once + astray * rest, phases * once)
+            return reread * self._lost(working_set, self._c.l2_out_of_step)
+
+        across_again = again(deal.streamed * self._across_mb, across, across)
+        return (
+            across
+            + along
+            + across_again
+            + again(deal.groups * self._along_mb, along, across + along)
         )
-        return across + along + across_again + along_again
 
     def _lost(self, megabytes: float, l2s: float) -> float:
         """The part of its reuse that a working set loses, given the size that loses half."""
@@ -219,10 +268,15 @@ class Model:
 
     def _reduction_path(self, parts: int) -> float:
         """From a tile's deepest partial to its finisher."""
-        c, tile = self._c, self.space.tile
+        c, shape, tile = self._c, self.shape, self.shape.tile
+        publish = c.level + self._partial_mb * c.publish_per_mb
+        if parts in summation.flat_counts(tile):
+            slices = (sum(shape.widths) if isinstance(shape, HopperShape) else tile[0]) // 16 or 1
+            each = ceil_div(slices, parts)
+            reading = parts * each / slices * self._partial_mb * c.gather_per_mb
+            return publish + c.sliced + each * ceil_div(parts, 16) * c.slice_trip + reading
         levels = summation.levels(parts, tile)
         gathered = min(parts - 1, levels * summation.fan_in(tile))
-        publish = c.level + self._partial_mb * c.publish_per_mb
         return levels * publish + gathered * self._partial_mb * c.gather_per_mb
 
 

@@ -28,6 +28,11 @@ class HopperShape:
         left, right = self.consumers * self.rows, sum(self.widths)
         return (right, left, self.depth) if self.swapped else (left, right, self.depth)
 
+    @property
+    def can_pair(self) -> bool:
+        """Smaller tiles serve products that device memory binds, where sharing gains nothing."""
+        return self.tile[0] * self.tile[1] >= 64 * 64 and not self.in_registers
+
 
 @dataclass(frozen=True)
 class PortableShape:

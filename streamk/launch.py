@@ -39,6 +39,7 @@ class Launch:
         variant = replace(kernel.Variant.of(plan), traced=stamps is not None)
         self._loaded = build.load(variant, device)
         self._arguments = kernel.Arguments(plan, variant, self._loaded)
+        self._cluster = 1 if plan.pair_axis is None else 2
         self._fused = FusedArguments(problem)
         self._repack_a, self._repack_b = (
             None if axis is None else Repack(matrix, axis, plan.gpu, device)
@@ -46,10 +47,10 @@ class Launch:
         )
         self._dealer = Dealer(plan, device) if problem.is_grouped and stamps is None else None
         if self._dealer:
-            self._workers, self._slots = plan.workers, max(plan.shares)
+            self._workers, self._slots = plan.workers, plan.slots
             self._table = self._dealer.shares
         else:
-            rows, self._workers, self._slots = encode(plan.schedule, plan.reduction)
+            rows, self._workers, self._slots = encode(plan.schedule, plan.reduction, sliced=True)
             self._table = resident.upload(rows, device)
         self._partials = (self._slots * variant.slot_size,), (1,), torch.float32
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
@@ -87,7 +88,7 @@ class Launch:
         slots, arguments, own_table = self._slots, self._arguments, self._table.data_ptr()
         counters = resident.counters(self._device, queue, slots).data_ptr() if slots else 0
         stamps = () if self._stamps is None else (self._stamps.data_ptr(),)
-        on_queue = functools.partial(self._loaded.bind, self._workers, queue[0])
+        on_queue = functools.partial(self._loaded.bind, self._cluster, self._workers, queue[0])
 
         def bind(
             a: int, b: int, out: int, fused: tuple[object, ...], partials: int, table: int

@@ -12,7 +12,7 @@ from .kernel_shapes import HopperShape, KernelShape, ReferenceShape
 from .options import Options
 from .plans import Candidate, Plan, slot_bytes
 from .problem import Problem
-from .schedulers import POLICIES, IterationSpace, Schedule, policies, summation
+from .schedulers import POLICIES, IterationSpace, Schedule, pairs, policies
 from .schedulers.schedules import dealt
 from .schedulers.segments import GRAIN, count_segments, segment_units
 
@@ -60,11 +60,14 @@ def make_plan(problem: Problem, gpu: Gpu | None, options: Options, emulated: boo
     elif segments > 1 and space.steps:
         units = segment_units(space, workers, best.deal, segments)
         schedule = Schedule(space, workers, best.policy, units)
+    elif is_named and best.pair_axis is not None:
+        units = pairs.pair_units(space, workers, best.deal, best.pair_axis)
+        schedule = Schedule(space, workers, best.policy, units)
     else:
         named = (best.policy, best.splits) if is_named else (options.policy, None)
         schedule = dealt(space, workers, *named)
     how = options.reduction, options.fast_accum, candidates if is_named else (), shares
-    return Plan(problem, gpu, executor, shape, schedule, *how)
+    return Plan(problem, gpu, executor, shape, schedule, *how, best.pair_axis if is_named else None)
 
 
 def executors(gpu: Gpu | None) -> tuple[str, ...]:
@@ -157,23 +160,26 @@ def _rank(
     segments: int,
 ) -> tuple[Candidate, ...]:
     """The candidates, fastest first, but those within the workspace limit before the others."""
-    models = [(cost.Model(problem, gpu, shape, workers), shape) for shape in shapes]
+    models = [cost.Model(problem, gpu, shape, workers) for shape in shapes]
+    if options.policy == "auto" and not options.batch_invariant and not problem.is_grouped:
+        models += [paired for model in models for paired in model.paired()]
     ranked: list[tuple[tuple[int, float], Candidate]] = []
     best = math.inf
-    for model, shape in sorted(models, key=lambda pair: pair[0].floor()):
+    for model in sorted(models, key=cost.Model.floor):
         if model.floor() > best:
             break
-        slot = slot_bytes(problem, shape.tile)
+        slot = slot_bytes(problem, model.space.tile)
         if options.batch_invariant:
-            pairs = _invariant_choices(model.space, workers, options, segments)
+            named = _invariant_choices(model.space, model.workers, options, segments)
         else:
-            pairs = choices(model.space, workers, options, slot)
-        for policy, splits in pairs:
-            deal = policies.deal(model.space, workers, policy, splits)
-            candidate = Candidate(model.estimate(deal, segments), shape, policy, splits, deal)
-            excess = max(deal.most_partials * slot - WORKSPACE_LIMIT, 0)
-            best = best if excess else min(best, candidate.estimate.total)
-            ranked.append(((excess, candidate.estimate.total), candidate))
+            named = choices(model.space, model.workers, options, slot)
+        for policy, splits in named:
+            deal = policies.deal(model.space, model.workers, policy, splits)
+            estimate = model.estimate(deal, segments)
+            candidate = Candidate(estimate, model.shape, policy, splits, deal, model.pair_axis)
+            excess = max(deal.most_slots * slot - WORKSPACE_LIMIT, 0)
+            best = best if excess else min(best, estimate.total)
+            ranked.append(((excess, estimate.total), candidate))
     return tuple(candidate for _, candidate in sorted(ranked, key=lambda pair: pair[0]))
 
 
@@ -202,10 +208,9 @@ def choices(
 def _invariant_choices(
     space: IterationSpace, workers: int, options: Options, segments: int
 ) -> Iterator[tuple[str, int | None]]:
-    """Fold every tile; or spread the last wave's, if a finisher can gather all their segments."""
+    """Fold every tile, or spread the segments of the last wave's."""
     yield "data_parallel", None
-    most = min(workers, summation.fan_in(space.tile) + 1)
-    if options.policy == "auto" and space.tiles % workers and 1 < segments <= most:
+    if options.policy == "auto" and space.tiles % workers and 1 < segments <= workers:
         yield _equal_parts(space, workers), segments
 
 

@@ -24,6 +24,7 @@ class Candidate(NamedTuple):
     policy: str
     splits: int | None
     deal: Deal
+    pair_axis: int | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,6 +38,7 @@ class Plan:
     fast_accum: bool
     candidates: tuple[Candidate, ...] = ()  # best first; empty if the caller made the units
     shares: tuple[int, ...] = ()  # with groups: those of the last wave, by its count of tiles
+    pair_axis: int | None = None  # along which the tiles of workers 2w and 2w + 1 are neighbours
     copied: tuple[str, ...] = ()  # the tensors that are reshaped by a copy
 
     @property
@@ -78,8 +80,13 @@ class Plan:
     @property
     def workspace_bytes(self) -> int:
         """The FP32 partials of one call."""
-        slots = max(self.shares) if self.shares else encode(self.schedule, self.reduction).slots
-        return slots * slot_bytes(self.problem, self.tile)
+        return self.slots * slot_bytes(self.problem, self.tile)
+
+    @property
+    def slots(self) -> int:
+        if self.shares:
+            return max(shares and shares + tiles for tiles, shares in enumerate(self.shares))
+        return encode(self.schedule, self.reduction, sliced=True).slots
 
     def with_ends(self, ends: tuple[int, ...]) -> "Plan":
         """The plan of groups of rows, once it is known where they end."""
@@ -108,6 +115,8 @@ class Plan:
         copied = [name for name, axis in zip("ab", self.repacks, strict=True) if axis is not None]
         if copied:
             lines["repack"] = f"{' and '.join(copied)}, to a layout that TMA and wgmma can read"
+        if self.pair_axis is not None:
+            lines["pairs"] = f"every two workers share their loads of {'ba'[self.pair_axis]}"
         if self.copied:
             lines["copy"] = (
                 f"{' and '.join(self.copied)}, whose leading dimensions have no one stride"
@@ -129,7 +138,7 @@ class Plan:
             f"each policy at its best, in predicted us{' for typical groups' * grouped}:",
             f"  {'policy':<19}{'tile':<13}{'total':>9}{'compute':>9}{'memory':>9}{'reduction':>11}",
         ]
-        for estimate, shape, policy, splits, _ in list(best.values())[:_SHOWN]:
+        for estimate, shape, policy, splits, *_ in list(best.values())[:_SHOWN]:
             name = f"{policy} /{splits}" if splits else policy
             lines.append(
                 f"  {name:<19}{sides(shape.tile):<13}{estimate.total:>9.1f}"

@@ -126,7 +126,7 @@ def load(variant, device):
                 interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
                 kernel(*arguments, variant)
 
-    return build.Loaded(launch, functools.partial(functools.partial, launch), [])
+    return build.Loaded(launch, lambda cluster, *values: functools.partial(launch, *values), [])
 
 
 @contextlib.contextmanager

@@ -147,7 +147,7 @@ def walked(table, workers):
     for worker in range(workers):
         row = Row(*table[worker].tolist())
         while row.row_end:
-            gathered = range(row.first_slot, row.first_slot + row.gathers)
+            gathered = range(row.first_slot, row.first_slot + abs(row.gathers))
             published = (row.slot, row.counter) if row.slot >= 0 else ()
             slots = [numbers.setdefault(slot, len(numbers)) for slot in (*published, *gathered[:1])]
             found.append(
@@ -189,7 +189,11 @@ def test_the_device_writes_the_host_s_table(kernel_device, reduction):
             for t in range(workers)
         ]
         plan = dataclasses.replace(plan, shares=tuple(shares))
-        host = encode(grouping.GroupSchedule(plan.schedule.space, workers, plan.shares), reduction)
+        host = encode(
+            grouping.GroupSchedule(plan.schedule.space, workers, plan.shares),
+            reduction,
+            sliced=True,
+        )
         table = Dealer(plan, a.device)(inputs, a.new_empty(len(a), n), 0)
         device = table.cpu().numpy().reshape(-1, len(Row._fields))
         by_host, by_device = walked(host.rows, host.workers), walked(device, workers)

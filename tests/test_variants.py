@@ -33,13 +33,15 @@ from stacked import (
 )
 
 import streamk
-from streamk import direct, dtypes, fitting, formulas, gpus, planner, schedulers, views
+from streamk import direct, dtypes, fitting, formulas, gpus, planner, views
 from streamk.arguments import Call, read_call
 from streamk.calls import plan_with_inputs
 from streamk.checks import checked_problem
 from streamk.kernel_shapes import HOPPER_16_BIT, HOPPER_FP8, HOPPER_IN_REGISTERS, PORTABLE
 from streamk.options import Options
 from streamk.problem import Matrix, Problem, Scale
+from streamk.schedulers import Schedule, pairs, policies
+from streamk.schedulers.schedules import dealt
 
 pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget
@@ -90,11 +92,11 @@ def pairwise(is_legal, **factors):
     drawn = [
         tuple((name, generator.choice(each)) for name, each in factors.items()) for _ in range(1500)
     ]
-    pairs = {row: set(itertools.combinations(row, 2)) for row in drawn if is_legal(dict(row))}
-    unmet = set().union(*pairs.values())
+    met = {row: set(itertools.combinations(row, 2)) for row in drawn if is_legal(dict(row))}
+    unmet = set().union(*met.values())
     while unmet:
-        best = max(pairs, key=lambda row: len(pairs[row] & unmet))
-        unmet -= pairs[best]
+        best = max(met, key=lambda row: len(met[row] & unmet))
+        unmet -= met[best]
         yield dict(best)
 
 
@@ -157,6 +159,21 @@ def variants():
             yield pytest.param(name, case, id=re.sub(r"torch\.|[ ']", "", label))
 
 
+def schedules(plan):
+    """Whole, cut, and sliced with workers that wait and that cannot; alone, and in any pairs."""
+    space = plan.problem.space(plan.kernel_shape.tile)
+    can_pair = plan.executor == "hopper" and plan.kernel_shape.can_pair
+    deals = [("data_parallel", 6, None), ("hybrid", 10, None), ("stream_k", 132, None)]
+    for policy, workers, splits in [*deals, ("split_k", 1000, 9)]:
+        yield dealt(space, workers, policy, splits), None
+        for axis in pairs.pair_axes(space, workers) if can_pair else ():
+            deal = policies.deal(pairs.pair_space(space, axis), workers // 2, policy, splits)
+            yield (
+                Schedule(space, workers, policy, pairs.pair_units(space, workers, deal, axis)),
+                axis,
+            )
+
+
 @pytest.mark.parametrize(("name", "case"), list(variants()))
 def test_variant(name, case):
     a, b, options, result, storage = call(case, "cuda" if HAS_HOPPER else "cpu")
@@ -169,14 +186,12 @@ def test_variant(name, case):
     if HAS_HOPPER:
         out = options["out"]
         wanted = formulas.saturated(result.float(), out.dtype).to(out.dtype).float()
-        for policy, workers in ("data_parallel", 3), ("hybrid", 5), ("stream_k", 132):
+        for schedule, axis in schedules(plan):
             out.copy_(torch.full(out.shape, torch.nan))
-            schedule = schedulers.schedule(
-                *out.shape, SHAPE[2], plan.kernel_shape.tile, workers, policy
-            )
-            Launch(dataclasses.replace(plan, schedule=schedule), out.device).run(inputs, out)
+            own = dataclasses.replace(plan, schedule=schedule, pair_axis=axis)
+            Launch(own, out.device).run(inputs, out)
             torch.testing.assert_close(
-                out.float(), wanted, rtol=0, atol=0, msg=f"{policy}: {{}}".format
+                out.float(), wanted, rtol=0, atol=0, msg=f"{schedule}, {axis}: {{}}".format
             )
         assert int(storage.isnan().sum()) == storage.numel() - out.numel()
 
@@ -223,8 +238,9 @@ def test_stacks(kind, name, third):
     call = views.folded(Call(*fields))
     shapes = planner.kernel_shapes(checked_problem(call), gpus.H100, "hopper", Options())
     for shape in shapes[third::3] if HAS_HOPPER else [shapes[third * (len(shapes) - 1) // 2]]:
-        plan = direct.planned(call, gpus.H100, Options(tile=shape.tile, workers=29))
-        plan = dataclasses.replace(plan, kernel_shape=shape)
+        plan = direct.planned(call, gpus.H100, Options(tile=shape.tile, workers=58))
+        axis = plan.pair_axis if shape.can_pair else None
+        plan = dataclasses.replace(plan, kernel_shape=shape, pair_axis=axis)
         kernel = build.compile_variant(hopper.Variant.of(plan), SM_90)
         assert kernel.metadata.shared <= fitting.HOPPER_SHARED_BYTES
         if kind != "batch":

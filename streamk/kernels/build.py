@@ -28,6 +28,7 @@ _ALSO_COMPILED = (
     "fitting.py",
     "kernel_shapes.py",
     "problem.py",
+    "schedulers/summation.py",
     "schedulers/table.py",
     "schedulers/traces.py",
 )
@@ -57,7 +58,7 @@ class Aligned(str):
 
 class Loaded(NamedTuple):
     launch: Callable[..., None]  # (programs, stream, *arguments)
-    bind: Callable[..., Callable[[], None]]  # takes the same, and gives that launch to repeat
+    bind: Callable[..., Callable[[], None]]  # (cluster size, ...): that launch, to repeat
     tensor_maps: list[dict[str, Any]]  # how the compiler wants each descriptor encoded
 
 
@@ -145,12 +146,14 @@ def _load(variant: Variant) -> Loaded:
         function, metadata = kernel.function, kernel.packed_metadata
         run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
 
-    def bind(programs: int, stream: int, *arguments: object) -> Callable[[], None]:
+    def bind(cluster: int, programs: int, stream: int, *arguments: object) -> Callable[[], None]:
         """Triton's launcher arranges arguments in Python for a C function. It need do so once."""
         arranged: list[tuple[object, ...]] = []
         recorder = SimpleNamespace(**vars(run) | {"launch": lambda *each: arranged.append(each)})
-        common = kernel.function, kernel.packed_metadata, None, None, None
-        type(run).__call__(recorder, programs, 1, 1, stream, *common, *arguments)
+        # The launcher counts clusters, and takes their size from the metadata.
+        warps, _, *rest = kernel.packed_metadata
+        common = kernel.function, (warps, cluster, *rest), None, None, None
+        type(run).__call__(recorder, programs // cluster, 1, 1, stream, *common, *arguments)
         return functools.partial(run.launch, *arranged[0])
 
     return Loaded(launch, bind, tensor_maps)

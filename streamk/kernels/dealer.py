@@ -37,6 +37,8 @@ class Sizes(NamedTuple):
     tile_k: Any
     band: Any
     fan_in: Any
+    fewest_flat: Any
+    most_flat: Any
 
 
 @triton.jit
@@ -87,7 +89,8 @@ def streamk_dealer(offs, shares_by_tiles, table, out, sizes, variant: tl.constex
             depth_end = tl.where(begin < end, end, limit + 1)
         top = tl.where(is_whole, worker, ((before + depth) * shares - 1) // steps).to(tl.int32)
         bottom = tl.where(is_whole, worker, ((before + 1) * shares - 1) // steps).to(tl.int32)
-        links = _links(top - worker, top - bottom, tile, shares - 1 - top, sizes.fan_in, variant)
+        base = shares - 1 - top + streamed - 1 - tile
+        links = _links(top - worker, top - bottom, tile, base, sizes, variant)
         place = index * workers + worker
         unit = Row(
             row_begin,
@@ -136,16 +139,22 @@ def _place(tile, downs, length, band):
 
 
 @triton.jit
-def _links(rank, partials, tile, base, fan_in, variant: tl.constexpr):
+def _links(rank, partials, tile, base, sizes, variant: tl.constexpr):
     """A row's columns from `gathers` to `opens`. With fixup, rank r has the slot `base` + r."""
     if variant.atomic:
         opens = ((rank > 0) & (rank == partials)).to(tl.int32)
         links = tl.where(rank == 0, partials, 0), tile, tl.where(rank > 0, tile, -1), tile, opens
     else:
+        fan_in = sizes.fan_in
+        is_flat = (partials + 1 >= sizes.fewest_flat) & (partials < sizes.most_flat)
         gathers = tl.minimum(tl.maximum(partials - rank * fan_in, 0), fan_in)
-        counter = base + (rank - 1) // fan_in * fan_in + 1
-        slot = tl.where(rank > 0, base + rank, -1)
-        links = gathers, base + rank * fan_in + 1, slot, counter, rank * 0
+        links = (
+            tl.where(is_flat, -partials - 1, gathers),
+            tl.where(is_flat, base, base + rank * fan_in + 1),
+            tl.where(is_flat | (rank > 0), base + rank, -1),
+            tl.where(is_flat, base, base + (rank - 1) // fan_in * fan_in + 1),
+            rank * 0,
+        )
     return links
 
 
@@ -188,7 +197,7 @@ class Variant:
 
     def source(self) -> build.Source:
         out = strided_types(f"i{8 * self.out_itemsize}", self.out_axis is not None)
-        sizes = Sizes("i32", "i64", *["i32"] * 6)
+        sizes = Sizes("i32", "i64", *["i32"] * 8)
         types = "*i32", "*i32", "*i32", out, sizes
         return build.Source(streamk_dealer, types, {"num_warps": 4}, self.dependent)
 
@@ -207,7 +216,8 @@ class Dealer:
         self._integers = (ceil_div(tiles, plan.workers) + 3) * plan.workers * len(Row._fields)
         self.shares = resident.upload(np.array(plan.shares, np.int32), device)
         self._launch = build.load(Variant.of(plan), device).launch
-        order = space.band(plan.workers), summation.fan_in(plan.tile)
+        flat = summation.flat_counts(plan.tile)
+        order = space.band(plan.workers), summation.fan_in(plan.tile), flat.start, flat.stop - 1
         sizes = Sizes(problem.count, problem.offs_stride, problem.k, *plan.tile, *order)
         self._arguments = *strided_arguments(problem.out), *sizes
 

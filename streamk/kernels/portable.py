@@ -8,23 +8,18 @@ import triton.language as tl
 from ..dtypes import BF16, PROMOTION_INTERVAL
 from ..kernel_shapes import PortableShape
 from ..plans import Plan
+from ..schedulers.summation import flat_counts
 from .build import Aligned, Loaded, Source
-from .epilogue import (
-    finish,
-    fused_of,
-    line_addresses,
-    read_column_terms,
-    read_factors,
-    read_row_terms,
-)
+from .epilogue import finish_and_store, fused_of, line_addresses, read_factors
 from .formats import Element, round_to_tf32, widen
 from .fusion import Fusion
-from .reduction import gather, open_slot, publish, workspace_types
+from .reduction import claim_slices, depart, gather, open_slot, publish, sum_slice, workspace_types
 from .stamps import BEGIN, END, GATHERED, MULTIPLIED, stamp
 from .strided import locate, matrix_of, strided_arguments, strided_types
 from .units import read_unit
 
 _BLOCK = tl.constexpr(PROMOTION_INTERVAL)
+_SLICE_ROWS = tl.constexpr(16)
 
 
 @triton.jit
@@ -32,10 +27,7 @@ def streamk_portable(all_a, all_b, all_out, all_fused, workspace, table, variant
     tile_m: tl.constexpr = variant.shape.tile[0]
     tile_n: tl.constexpr = variant.shape.tile[1]
     fusion: tl.constexpr = variant.fusion
-    offsets = ()
-    for half in tl.static_range(fusion.halves):
-        row = half * tile_m + tl.arange(0, tile_m)
-        offsets += (row[:, None] * tile_n + tl.arange(0, tile_n)[None, :],)
+    offsets = _slot_offsets(0, tile_m, variant)
     place = tl.program_id(0)
     unit = read_unit(table, place)
     while unit.row_end > 0:
@@ -57,25 +49,52 @@ def streamk_portable(all_a, all_b, all_out, all_fused, workspace, table, variant
         if unit.slot >= 0:
             publish(sums, unit, workspace, offsets, 0, variant)
         else:
-            by_row = read_row_terms(fused, rows, unit.row_end, fusion)
-            by_column = read_column_terms(fused, columns, out, fusion)
-            values = finish(
-                sums, factors, by_row, by_column, rows, columns, unit, fused, out, fusion
+            finish_and_store(
+                sums, factors, rows, columns, unit, fused, out, variant.axes[2], fusion
             )
-            at, inside = locate(out, rows, columns, unit.row_end, out.columns, variant.axes[2])
-            tl.store(at, values, mask=inside)
+        following = read_unit(table, unit.next_row)
+        if variant.slices > 0:  # noqa: SIM102 (the outer test is made at compile time)
+            if unit.gathers < 0:
+                mine = claim_slices(unit, following.row_end == 0, workspace, 0, variant)
+                for first in range(0, tile_m, _SLICE_ROWS):
+                    if mine >> first // _SLICE_ROWS & 1:
+                        at = _slot_offsets(first, _SLICE_ROWS, variant)
+                        totals = sum_slice(
+                            _zeros(_SLICE_ROWS, variant), unit, workspace, at, variant
+                        )
+                        own = first_row + first + tl.arange(0, _SLICE_ROWS)[:, None]
+                        axis: tl.constexpr = variant.axes[2]
+                        finish_and_store(
+                            totals, factors, own, columns, unit, fused, out, axis, fusion
+                        )
+                depart(unit, workspace, 0)
         stamp(END, place, workspace, 0, variant)
-        place = unit.next_row
-        unit = read_unit(table, place)
+        place, unit = unit.next_row, following
+
+
+@triton.jit
+def _slot_offsets(first, rows: tl.constexpr, variant: tl.constexpr):
+    tile: tl.constexpr = variant.shape.tile
+    offsets = ()
+    for half in tl.static_range(variant.fusion.halves):
+        row = half * tile[0] + first + tl.arange(0, rows)
+        offsets += (row[:, None] * tile[1] + tl.arange(0, tile[1])[None, :],)
+    return offsets
+
+
+@triton.jit
+def _zeros(rows: tl.constexpr, variant: tl.constexpr):
+    sums = ()
+    for _ in tl.static_range(variant.fusion.halves):
+        sums += (tl.zeros([rows, variant.shape.tile[1]], tl.float32),)
+    return sums
 
 
 @triton.jit
 def _main_loop(a, b, out, fused, rows, columns, unit, variant: tl.constexpr):
     tile_k: tl.constexpr = variant.shape.tile[2]
     fusion: tl.constexpr = variant.fusion
-    sums = ()
-    for _ in tl.static_range(fusion.halves):
-        sums += (tl.zeros([rows.shape[0], columns.shape[1]], tl.float32),)
+    sums = _zeros(rows.shape[0], variant)
     origin, end = 0, unit.depth_end
     if variant.groups_depth:
         origin, end = unit.depth_begin % tile_k, tl.minimum(end, a.columns)
@@ -147,6 +166,7 @@ class Variant:
     traced: bool = False
 
     gather_batch = 1
+    slice_batch = 4
 
     @classmethod
     def of(cls, plan: Plan) -> "Variant":
@@ -179,6 +199,11 @@ class Variant:
     def half_multiple(self) -> int:
         """What the start of B's second half is known to be a multiple of."""
         return 16 // self.b.dtype.itemsize if self.axes[1] == 1 else 1
+
+    @property
+    def slices(self) -> int:
+        tile = self.shape.tile
+        return tile[0] // _SLICE_ROWS.value if flat_counts(tile) and not self.atomic else 0
 
     @property
     def slot_size(self) -> int:

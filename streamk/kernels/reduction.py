@@ -8,6 +8,12 @@ fixup: each partial has its own slot, and is added in the table's order.
 atomic: a tile has one slot. Its lowest worker zeroes the slot before its main loop and raises the
 counter once more than the others, which wait for that before they add to the slot.
 
+sliced: all the units of a flat tile write their sums, and each then finishes some slices of it from
+all the slots. That means waiting for higher-numbered workers, which may not have started. So a unit
+waits only for a while, or not at all if it has more to run. It then marks its slices in the
+counter, and the last unit to arrive finishes them. Whoever does, the sum is in rank order. The
+counter holds the arrivals, the departures and the marks, and the last to depart resets it.
+
 So slots need no contents before a launch, and counters are zero again after it.
 
 A sum is a tuple of fragments, with a tuple of their offsets in a slot. `lane` numbers the warp
@@ -23,6 +29,10 @@ from ..resident import COUNTER_STRIDE
 from .build import Aligned
 
 _COUNTER_STRIDE = tl.constexpr(COUNTER_STRIDE)
+# The fields of a sliced tile's counter, after a byte of arrivals.
+_DEPARTURES, _MARKS = tl.constexpr(8), tl.constexpr(16)
+# About 30 us, which is longer than workers that started together drift apart in most products.
+_MOST_POLLS = tl.constexpr(48)
 
 
 class Workspace(NamedTuple):
@@ -57,9 +67,7 @@ def gather(sums, unit, workspace, offsets, lane, variant: tl.constexpr):
         if variant.atomic:
             sums = _add_slots(sums, slot, 1, offsets, 1, variant)
         else:
-            for done in range(0, unit.gathers, variant.gather_batch):
-                first, left = slot + done * variant.slot_size, unit.gathers - done
-                sums = _add_slots(sums, first, left, offsets, variant.gather_batch, variant)
+            sums = _add_all(sums, slot, unit.gathers, offsets, variant.gather_batch, variant)
     return sums
 
 
@@ -74,7 +82,53 @@ def publish(sums, unit, workspace, offsets, lane, variant: tl.constexpr):
             tl.atomic_add(slot + offsets[i], sums[i], sem="relaxed", scope="gpu")
         else:
             tl.store(slot + offsets[i], sums[i], cache_modifier=".cg")
-    _raise(counter)
+    if variant.slices == 0 or unit.gathers >= 0:
+        _raise(counter)
+
+
+@triton.jit
+def claim_slices(unit, is_last_unit, workspace, lane, variant: tl.constexpr):
+    """Arrive at a sliced tile, once published. Gives a bit for each slice to finish."""
+    counter, parts = _counter(workspace, unit.counter, lane), -unit.gathers
+    each = tl.cdiv(variant.slices, parts)
+    first = tl.minimum((unit.slot - unit.first_slot) * each, variant.slices)
+    mine = (1 << tl.minimum(first + each, variant.slices)) - (1 << first)
+    tl.debug_barrier()
+    seen = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") + 1
+    if seen & 255 == parts:
+        mine |= seen >> _MARKS
+    elif mine != 0:
+        polls = tl.where(is_last_unit, _MOST_POLLS, 0)
+        while (seen & 255 < parts) & (polls > 0):
+            seen = tl.atomic_add(counter, 0, sem="acquire", scope="gpu")
+            polls -= 1
+        if seen & 255 < parts:
+            seen = tl.atomic_or(counter, mine << _MARKS, sem="acquire", scope="gpu")
+            mine = tl.where(seen & 255 < parts, 0, mine)
+    return mine
+
+
+@triton.jit
+def sum_slice(sums, unit, workspace, offsets, variant: tl.constexpr):
+    """`sums`, which are zeros, plus one slice of every slot of the tile."""
+    slot = _slot(workspace, unit.first_slot, variant)
+    return _add_all(sums, slot, -unit.gathers, offsets, variant.slice_batch, variant)
+
+
+@triton.jit
+def depart(unit, workspace, lane):
+    counter = _counter(workspace, unit.counter, lane)
+    seen = tl.atomic_add(counter, 1 << _DEPARTURES, sem="relaxed", scope="gpu")
+    if (seen >> _DEPARTURES & 255) + 1 == -unit.gathers:
+        tl.store(counter, 0)
+
+
+@triton.jit
+def _add_all(sums, first, count, offsets, batch: tl.constexpr, variant: tl.constexpr):
+    for done in range(0, count, batch):
+        at = first + done * variant.slot_size
+        sums = _add_slots(sums, at, count - done, offsets, batch, variant)
+    return sums
 
 
 @triton.jit

@@ -1,6 +1,9 @@
 """The Hopper kernel, in Gluon: one TMA producer and up to three wgmma consumers."""
 
+from . import assembly
 from .descriptors import Arguments
 from .variant import Variant
 
 __all__ = ["Arguments", "Variant"]
+
+assembly.install()

@@ -11,6 +11,7 @@ from ...plans import Plan
 from ...problem import Matrix
 from ..build import Loaded
 from ..strided import strided_arguments
+from . import pairing
 from .addressing import dimensions
 from .dialect import encode_descriptor
 from .variant import Variant
@@ -26,6 +27,9 @@ class Arguments:
         shape, problem = plan.kernel_shape, plan.repacked
         assert isinstance(shape, HopperShape)
         self._swapped = shape.swapped
+        # Neighbours along M share B.
+        by_axis = fitting.oriented(shape, pairing.RIGHT, pairing.LEFT)
+        self._sharing = pairing.NOTHING if plan.pair_axis is None else by_axis[plan.pair_axis]
         self._strided_out = strided_arguments(problem.out, problem.is_stack)
         a_axis, b_axis = fitting.tma_axes(problem, shape)
         left, right = fitting.oriented(shape, (problem.a, a_axis), (problem.b, b_axis))
@@ -46,6 +50,7 @@ class Arguments:
             *operands,
             *_encoded(self._strips, a),
             *_encoded(self._out, out),
+            self._sharing,
             out,
             *self._strided_out,
         )

@@ -6,19 +6,22 @@ from triton.experimental.gluon import language as gl
 
 @gluon.jit
 def flatten(piece):
-    """A piece in register order, so that a thread's four neighbours make one 16-byte access."""
+    """A piece in register order, so that a thread's four neighbours make one 16-byte access.
+
+    Columns come first, so that any 16 of them lie together.
+    """
     rows: gl.constexpr = piece.shape[0]
     width: gl.constexpr = piece.shape[1]
     split = piece.reshape([rows // 16, 2, 8, width // 8, 4, 2])
-    return split.permute(0, 3, 2, 4, 1, 5).reshape([rows * width])
+    return split.permute(3, 0, 2, 4, 1, 5).reshape([rows * width])
 
 
 @gluon.jit
 def unflatten(flat, like):
     rows: gl.constexpr = like.shape[0]
     width: gl.constexpr = like.shape[1]
-    split = flat.reshape([rows // 16, width // 8, 8, 4, 2, 2])
-    piece = split.permute(0, 4, 2, 1, 3, 5).reshape([rows, width])
+    split = flat.reshape([width // 8, rows // 16, 8, 4, 2, 2])
+    piece = split.permute(1, 4, 2, 0, 3, 5).reshape([rows, width])
     return gl.convert_layout(piece, like.type.layout, assert_trivial=True)
 
 
@@ -29,6 +32,16 @@ def slot_offsets(flats, lane: gl.constexpr, variant: gl.constexpr):
     for i in gl.static_range(len(flats)):
         start = lane * variant.lane_size + variant.shape.rows * variant.piece_start(i)
         offsets += (start + gl.arange(0, flats[i].shape[0], layout=flats[i].type.layout),)
+    return offsets
+
+
+@gluon.jit
+def slice_offsets(flats, column, lane: gl.constexpr, variant: gl.constexpr):
+    """Likewise for the flattened slice that begins at `column`, in each half."""
+    offsets = ()
+    for half in gl.static_range(len(flats)):
+        start = lane * variant.lane_size + variant.shape.rows * (half * variant.width + column)
+        offsets += (start + gl.arange(0, flats[half].shape[0], layout=flats[half].type.layout),)
     return offsets
 
 

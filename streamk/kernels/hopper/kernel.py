@@ -6,20 +6,22 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..dependent import let_next_kernel_start, wait_for_previous_kernel
 from ..epilogue import fused_of, read_factors
-from ..reduction import gather, open_slot, publish
+from ..reduction import claim_slices, depart, gather, open_slot, publish, sum_slice
 from ..stamps import BEGIN, END, GATHERED, MULTIPLIED, stamp
 from ..units import read_unit
-from .fragments import flatten, slot_offsets, unflatten
-from .main_loop import multiply, zeros
-from .output import read_terms, write_tile
+from .fragments import flatten, slice_offsets, slot_offsets, unflatten
+from .main_loop import multiply, zero_piece, zeros
+from .output import read_terms, write_slice, write_tile
 from .pipeline import Cursor, allocate_blocks, first_unit, make_pipeline
 from .producers import produce_operands, produce_scales
 
 
 @gluon.jit
-def streamk_hopper(left, rights, strips, maps, out, fused, workspace, table, variant: gl.constexpr):
+def streamk_hopper(
+    left, rights, strips, maps, sharing, out, fused, workspace, table, variant: gl.constexpr
+):
     let_next_kernel_start()
-    shared = (make_pipeline(left, rights, variant), out, fused, table)
+    shared = (make_pipeline(left, rights, sharing, variant), out, fused, table)
     staging = ()
     for kind in gl.static_range(len(maps)):
         staging += (allocate_blocks(maps[kind], variant.staging_blocks(kind)),)
@@ -29,7 +31,7 @@ def streamk_hopper(left, rights, strips, maps, out, fused, workspace, table, var
         gl.warp_specialize(
             [
                 (_consume, (shared, maps, staging, workspace, 0, variant)),
-                (produce_operands, (left, rights, strips, shared, variant)),
+                (produce_operands, (left, rights, strips, sharing, shared, variant)),
                 (produce_scales, (shared, variant)),
             ],
             [1, 1],
@@ -40,7 +42,7 @@ def streamk_hopper(left, rights, strips, maps, out, fused, workspace, table, var
             [
                 (_consume, (shared, maps, staging, workspace, 0, variant)),
                 (_consume, (shared, maps, staging, workspace, 1, variant)),
-                (produce_operands, (left, rights, strips, shared, variant)),
+                (produce_operands, (left, rights, strips, sharing, shared, variant)),
                 (produce_scales, (shared, variant)),
             ],
             [4, 1, 1],
@@ -52,7 +54,7 @@ def streamk_hopper(left, rights, strips, maps, out, fused, workspace, table, var
                 (_consume, (shared, maps, staging, workspace, 0, variant)),
                 (_consume, (shared, maps, staging, workspace, 1, variant)),
                 (_consume, (shared, maps, staging, workspace, 2, variant)),
-                (produce_operands, (left, rights, strips, shared, variant)),
+                (produce_operands, (left, rights, strips, sharing, shared, variant)),
                 (produce_scales, (shared, variant)),
             ],
             [4, 4, 1, 1],
@@ -83,6 +85,10 @@ def _consume(shared, maps, staging, workspace, lane: gl.constexpr, variant: gl.c
         stamp(GATHERED, place, workspace, lane, variant)
         if unit.slot >= 0:
             publish(flats, unit, workspace, offsets, lane, variant)
+            if variant.slices > 0:  # noqa: SIM102 (the outer test is made at compile time)
+                if unit.gathers < 0:
+                    is_last = following.row_end == 0
+                    _finish_slices(unit, is_last, factors, shared, workspace, lane, variant)
         else:
             sums = ()
             for i in gl.static_range(len(pieces)):
@@ -92,3 +98,22 @@ def _consume(shared, maps, staging, workspace, lane: gl.constexpr, variant: gl.c
         place, unit = unit.next_row, following
     if variant.tma_store:
         tma.store_wait(0)
+
+
+@gluon.jit
+def _finish_slices(
+    unit, is_last, factors, shared, workspace, lane: gl.constexpr, variant: gl.constexpr
+):
+    mine = claim_slices(unit, is_last, workspace, lane, variant)
+    zero = zero_piece(variant.width // variant.slices, variant)
+    flats = (flatten(zero), flatten(zero)) if variant.fusion.halves == 2 else (flatten(zero),)
+    for number in range(variant.slices):
+        if mine >> number & 1:
+            column = number * zero.shape[1]
+            offsets = slice_offsets(flats, column, lane, variant)
+            sums = [
+                unflatten(each, zero)
+                for each in sum_slice(flats, unit, workspace, offsets, variant)
+            ]
+            write_slice(sums, column, factors, unit, shared, lane, variant)
+    depart(unit, workspace, lane)

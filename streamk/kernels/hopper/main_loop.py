@@ -31,12 +31,12 @@ def multiply(unit, pipeline, cursor, lane: gl.constexpr, variant: gl.constexpr):
 def zeros(variant: gl.constexpr):
     sums = ()
     for j in gl.static_range(len(variant.sum_widths)):
-        sums += (_zero_piece(variant.sum_widths[j], variant),)
+        sums += (zero_piece(variant.sum_widths[j], variant),)
     return sums
 
 
 @gluon.jit
-def _zero_piece(width: gl.constexpr, variant: gl.constexpr):
+def zero_piece(width: gl.constexpr, variant: gl.constexpr):
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, variant.mma_depth])
     return gl.zeros([variant.shape.rows, width], gl.float32, layout)
 

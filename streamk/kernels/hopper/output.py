@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ..epilogue import finish, fused_of, read_column_terms, read_row_terms
+from ..epilogue import finish, finish_and_store, fused_of, read_column_terms, read_row_terms
 from ..strided import locate, matrix_of
 from .addressing import coordinates
 from .dialect import barrier, tma_store
@@ -73,6 +73,19 @@ def write_tile(
         else:
             _through_pointers(values, x, y, unit, out, variant)
         y += values.shape[1]
+
+
+@gluon.jit
+def write_slice(sums, column, factors, unit, shared, lane: gl.constexpr, variant: gl.constexpr):
+    """A few of the consumer's columns, from `column` on."""
+    _, out, fused, _ = shared
+    out = matrix_of(unit.problem, out, None, variant.fusion.stacked)
+    fused = fused_of(unit.problem, fused, variant.fusion)
+    x, y = _corner(unit, lane, variant)
+    if variant.left.interleaved:
+        sums = [deinterleave(each) for each in sums]
+    rows, columns = _coordinates(sums[0], x, y + column, variant)
+    finish_and_store(sums, factors, rows, columns, unit, fused, out, None, variant.fusion)
 
 
 @gluon.jit

@@ -17,6 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..dependent import wait_for_previous_kernel
 from ..units import read_unit
+from .pairing import count_arrivals_from, meet_partner
 
 
 class Pipeline(NamedTuple):
@@ -34,7 +35,7 @@ class Cursor(NamedTuple):
 
 
 @gluon.jit
-def make_pipeline(left, rights, variant: gl.constexpr):
+def make_pipeline(left, rights, sharing, variant: gl.constexpr):
     stages: gl.constexpr = variant.shape.stages
     lefts: gl.constexpr = stages * variant.shape.consumers * variant.left.halves
     left_scales, right_scales = (), ()
@@ -55,11 +56,15 @@ def make_pipeline(left, rights, variant: gl.constexpr):
         gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout()),
     )
+    count_arrivals_from(1, variant)
     for stage in gl.static_range(stages):
         # TMA's producer arrives once. That of the scales arrives once for each thread of its warp.
         mbarrier.init(pipeline.full.index(stage), count=1 + 32 * variant.fusion.has_block_scales)
+    count_arrivals_from(1 + (sharing > 0).to(gl.int32), variant)
+    for stage in gl.static_range(stages):
         mbarrier.init(pipeline.empty.index(stage), count=variant.shape.consumers)
     hopper.fence_async_shared()
+    meet_partner(variant)
     return pipeline
 
 

@@ -11,13 +11,14 @@ from ..units import read_unit
 from .addressing import coordinates
 from .dialect import copy_async, tma_load
 from .fragments import interleaved_rows
+from .pairing import LEFT, RIGHT, is_my_turn, load_for_both
 from .pipeline import Cursor, advance, first_unit, left_block, oriented, right_block
 
-_BLOCK = gl.constexpr(PROMOTION_INTERVAL)
+_BLOCK, _LEFT, _RIGHT = map(gl.constexpr, (PROMOTION_INTERVAL, LEFT, RIGHT))
 
 
 @gluon.jit
-def produce_operands(left, rights, strips, shared, variant: gl.constexpr):
+def produce_operands(left, rights, strips, sharing, shared, variant: gl.constexpr):
     pipeline, out, _, table = shared
     shape: gl.constexpr = variant.shape
     unit = first_unit(table, variant)
@@ -25,24 +26,24 @@ def produce_operands(left, rights, strips, shared, variant: gl.constexpr):
     following = read_unit(table, unit.next_row)
     cursor = _start()
     while unit.row_end > 0:
-        x, y = oriented(unit.row_begin, unit.column_begin, variant)
         for k in range(unit.depth_begin, unit.depth_end, shape.depth):
             mbarrier.wait(pipeline.empty.index(cursor.stage), cursor.phase)
-            full = pipeline.full.index(cursor.stage)
-            mbarrier.expect(full, variant.operand_bytes)
-            for half in gl.static_range(variant.left.halves):
-                for lane in gl.static_range(shape.consumers):
-                    block = left_block(pipeline.left, cursor, lane, half, variant)
-                    line = half * out.columns + x + lane * shape.rows
-                    _fetch(left, strips, line, k, unit, out.rows, full, block, variant.left)
-            for half in gl.static_range(variant.right.halves):
-                for i in gl.static_range(len(rights)):
-                    block = right_block(pipeline.rights[i], cursor, half, variant)
-                    line = half * out.columns + y + variant.piece_start(i)
-                    _fetch(rights[i], strips, line, k, unit, out.rows, full, block, variant.right)
+            mbarrier.expect(pipeline.full.index(cursor.stage), variant.operand_bytes)
+            step = left, rights, strips, k, unit, out, pipeline, cursor
+            for side in gl.static_range(_LEFT, _RIGHT + 1):
+                if variant.can_pair and sharing == side:
+                    if is_my_turn(k // shape.depth):
+                        _fetch_side(step, side, True, variant)
+                else:
+                    _fetch_side(step, side, False, variant)
             cursor = advance(cursor, variant)
         unit = following
         following = read_unit(table, unit.next_row)
+    if variant.can_pair:
+        # The partner's consumers must not arrive at the barriers of a worker that has ended.
+        for _stage in range(gl.where(sharing > 0, shape.stages, 0)):
+            mbarrier.wait(pipeline.empty.index(cursor.stage), cursor.phase)
+            cursor = advance(cursor, variant)
 
 
 @gluon.jit
@@ -84,6 +85,26 @@ def _start():
     wait_for_previous_kernel()
     # A fresh barrier counts as having completed phase 1, so the first lap does not wait.
     return Cursor(gl.to_tensor(0), gl.to_tensor(1))
+
+
+@gluon.jit
+def _fetch_side(step, side: gl.constexpr, multicast: gl.constexpr, variant: gl.constexpr):
+    left, rights, strips, k, unit, out, pipeline, cursor = step
+    x, y = oriented(unit.row_begin, unit.column_begin, variant)
+    full = pipeline.full.index(cursor.stage)
+    load_for_both(multicast, variant)
+    if side == _LEFT:
+        for half in gl.static_range(variant.left.halves):
+            for lane in gl.static_range(variant.shape.consumers):
+                block = left_block(pipeline.left, cursor, lane, half, variant)
+                line = half * out.columns + x + lane * variant.shape.rows
+                _fetch(left, strips, line, k, unit, out.rows, full, block, variant.left)
+    else:
+        for half in gl.static_range(variant.right.halves):
+            for i in gl.static_range(len(rights)):
+                block = right_block(pipeline.rights[i], cursor, half, variant)
+                line = half * out.columns + y + variant.piece_start(i)
+                _fetch(rights[i], strips, line, k, unit, out.rows, full, block, variant.right)
 
 
 @gluon.jit

@@ -9,6 +9,7 @@ from ... import fitting
 from ...dtypes import BF16, Dtype
 from ...kernel_shapes import HopperShape
 from ...plans import Plan
+from ...schedulers.summation import flat_counts
 from ..build import Aligned, Source
 from ..formats import Element
 from ..fusion import Fusion, Scaling
@@ -21,6 +22,7 @@ from .kernel import streamk_hopper
 _OTHER_SHARED_BYTES = 2048
 # Up to this width a tile leaves sooner through pointers than through shared memory and TMA.
 _NARROW = 32
+_SLICE_WIDTH = 16
 # By number of consumers: the registers of a thread at launch, which the roles then share out.
 _LAUNCH_REGISTERS = {1: 128, 2: 168, 3: 128}
 
@@ -92,6 +94,26 @@ class Variant:
         return self.out_rank > 0
 
     @property
+    def can_pair(self) -> bool:
+        return self.shape.can_pair and not self.fusion.grouped
+
+    @property
+    def width(self) -> int:
+        return sum(self.shape.widths)
+
+    @property
+    def slices(self) -> int:
+        """Of a consumer's sum, if its tiles can be flat."""
+        return self.width // _SLICE_WIDTH if flat_counts(self.shape.tile) and not self.atomic else 0
+
+    @property
+    def slice_batch(self) -> int:
+        """The slots whose slices fit in registers together."""
+        registers = 96 if self.shape.consumers == 3 else 128
+        words = self.shape.rows * _SLICE_WIDTH * self.fusion.halves
+        return registers * fitting.WARP_GROUP_THREADS // words
+
+    @property
     def mma_depth(self) -> int:
         return 32 // self.right.element.dtype.itemsize
 
@@ -136,7 +158,7 @@ class Variant:
 
     @property
     def coalesces(self) -> bool:
-        return sum(self.shape.widths) > _NARROW and self.chunk_width >= _NARROW
+        return self.width > _NARROW and self.chunk_width >= _NARROW
 
     @property
     def chunk_width(self) -> int:
@@ -160,7 +182,7 @@ class Variant:
         """Full chunks alternate between two buffers if there is room. The others occur once."""
         width = self.chunk_width
         room = sum(self._chunk_kinds(width)) + width <= self._spare_columns
-        double = kind == 0 and room and sum(self.shape.widths) >= 2 * width
+        double = kind == 0 and room and self.width >= 2 * width
         return self.shape.consumers * (2 if double else 1)
 
     def _chunk_kinds(self, full: int) -> list[int]:
@@ -189,6 +211,7 @@ class Variant:
                 _descriptor(self._out, shape.rows, width, not self.left_inner, self.out_rank)
                 for width in kinds
             ),
+            "i32",
             strided_types(self._out.triton, False, self.fusion.stacked),
             self.fusion.types,
             workspace_types(self.traced),
