@@ -110,15 +110,10 @@ class Model:
             return a * depth / 1e6, b * depth / 1e6
 
         copies = zip(operands, fitting.repacks(problem, shape), strict=True)
-        self._start = (
-            c.launch
-            + c.pair_start * (size - 1)
-            + sum(
-                c.repack + 2 * operand.nbytes / gpu.bandwidth * c.repack_slowdown
-                for operand, axis in copies
-                if axis is not None
-            )
-        )
+        copied = sum(operand.nbytes for operand, axis in copies if axis is not None)
+        self._start = c.launch + c.pair_start * (size - 1)
+        if copied:
+            self._start += c.repack + 2 * copied / gpu.bandwidth * c.repack_slowdown
 
         # TMA reads nothing past an edge, so the chip's traffic follows the average tile.
         average = space.batch * space.m / space.tiles_m, space.n / space.tiles_n

@@ -41,10 +41,7 @@ class Launch:
         self._arguments = kernel.Arguments(plan, variant, self._loaded)
         self._cluster = 1 if plan.pair_axis is None else 2
         self._fused = FusedArguments(problem)
-        self._repack_a, self._repack_b = (
-            None if axis is None else Repack(matrix, axis, plan.gpu, device)
-            for matrix, axis in zip((problem.a, problem.b), plan.repacks, strict=True)
-        )
+        self._repack = repack_of(plan, device)
         self._dealer = Dealer(plan, device) if problem.is_grouped and stamps is None else None
         if self._dealer:
             self._workers, self._slots = plan.workers, plan.slots
@@ -67,8 +64,7 @@ class Launch:
         if out is None:
             out = resident.empty(*self._result)
         # Each name keeps its scratch from being handed out again before the launch.
-        a = self._repack_a(inputs.a, queue[0]) if self._repack_a else inputs.a
-        b = self._repack_b(inputs.b, queue[0]) if self._repack_b else inputs.b
+        a, b = self._repack(queue[0], *inputs[:2]) if self._repack else inputs[:2]
         table = self._dealer(inputs, out, queue[0]) if self._dealer else None
         partials = resident.empty(*self._partials) if self._slots else None
         _bound(
@@ -98,6 +94,12 @@ class Launch:
 
         self._binds[queue] = bind
         return bind
+
+
+def repack_of(plan: Plan, device: torch.device) -> Repack | None:
+    axes = plan.repacks
+    operands = plan.problem.a, plan.problem.b
+    return None if axes == (None, None) else Repack(operands, axes, plan.gpu, device)
 
 
 @functools.lru_cache(maxsize=16384)

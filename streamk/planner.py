@@ -60,14 +60,19 @@ def make_plan(problem: Problem, gpu: Gpu | None, options: Options, emulated: boo
     elif segments > 1 and space.steps:
         units = segment_units(space, workers, best.deal, segments)
         schedule = Schedule(space, workers, best.policy, units)
-    elif is_named and best.pair_axis is not None:
-        units = pairs.pair_units(space, workers, best.deal, best.pair_axis)
-        schedule = Schedule(space, workers, best.policy, units)
+    elif is_named:
+        schedule = schedule_of(best, space, workers)
     else:
-        named = (best.policy, best.splits) if is_named else (options.policy, None)
-        schedule = dealt(space, workers, *named)
+        schedule = dealt(space, workers, options.policy, None)
     how = options.reduction, options.fast_accum, candidates if is_named else (), shares
     return Plan(problem, gpu, executor, shape, schedule, *how, best.pair_axis if is_named else None)
+
+
+def schedule_of(candidate: Candidate, space: IterationSpace, workers: int) -> Schedule:
+    if candidate.pair_axis is None:
+        return dealt(space, workers, candidate.policy, candidate.splits)
+    units = pairs.pair_units(space, workers, candidate.deal, candidate.pair_axis)
+    return Schedule(space, workers, candidate.policy, units)
 
 
 def executors(gpu: Gpu | None) -> tuple[str, ...]:

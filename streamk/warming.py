@@ -143,8 +143,7 @@ def _build(plans: list[tuple[torch.device, Plan]]) -> int:
     from triton.backends.compiler import GPUTarget  # Triton is needed only here.
 
     from .kernels import build, dealer
-    from .kernels.repack import Repack
-    from .launch import KERNELS
+    from .launch import KERNELS, repack_of
 
     kernels, builds = set(), set()
     for device, plan in plans:
@@ -159,7 +158,5 @@ def _build(plans: list[tuple[torch.device, Plan]]) -> int:
     for device, plan in plans:
         if plan.problem.is_grouped:
             build.load(dealer.Variant.of(plan), device)
-        for matrix, axis in zip((plan.problem.a, plan.problem.b), plan.repacks, strict=True):
-            if axis is not None:
-                Repack(matrix, axis, plan.gpu, device)
+        repack_of(plan, device)
     return len(kernels)

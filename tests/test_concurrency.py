@@ -11,6 +11,7 @@ from operands import BF16, E4M3, FP32, REDUCTIONS, assert_exact, exact, pair
 
 import streamk
 from streamk import direct, resident
+from streamk.schedulers import encode
 
 both_reductions = pytest.mark.parametrize("reduction", REDUCTIONS)
 
@@ -124,6 +125,18 @@ def test_more_workers_than_fit_beside_a_busy_stream(gpu_executor, reduction):
     shape = (384, 512, 8448)
     jobs = [Rounds(gpu_executor, shape, reduction=reduction, workers=workers) for _ in range(2)]
     side_by_side(jobs, 20)
+    assert all(job.is_right() for job in jobs)
+
+
+@pytest.mark.parametrize("workers", [None, 200])
+def test_sliced_tiles_and_pairs_on_streams_that_compete_for_the_sms(gpu_executor, workers):
+    """A unit then gives up waiting for the others, and the last to arrive finishes its slices."""
+    options = {"policy": "auto", "workers": workers}
+    shapes = [(512, 512, 32768), (256, 768, 65536), (1024, 2048, 4096)]
+    jobs = [Rounds(gpu_executor, shape, **options) for shape in shapes]
+    plans = [streamk.plan(job.a, job.b, executor=gpu_executor.name, **options) for job in jobs]
+    assert any(encode(plan.schedule, "fixup", sliced=True).rows.min() < -1 for plan in plans)
+    side_by_side([job.captured(10).replay for job in jobs], 20)
     assert all(job.is_right() for job in jobs)
 
 

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from streamk import schedulers
-from streamk.schedulers import POLICIES, IterationSpace, Row, encode, policies, schedule
-from streamk.schedulers.summation import fan_in, levels
+from streamk.schedulers import POLICIES, IterationSpace, Row, encode, pairs, policies, schedule
+from streamk.schedulers.summation import are_folded, fan_in, levels
+from streamk.schedulers.table import rows_of_units
 
 TILE = (64, 128, 32)
 
@@ -146,12 +147,41 @@ def test_a_gang_shares_a_panel_and_keeps_in_step():
 
 @pytest.mark.parametrize("tile", [(128, 256, 64), (16, 64, 64)])
 def test_many_partials_are_summed_as_a_tree(tile):
-    units = schedule(1, 1, 132 * 64, tile, 132).units
+    units = schedule(1, 1, 304 * 64, tile, 304).units
     assert np.bincount(units["parent"][:-1]).max() == fan_in(tile)
     unit, depth = 0, 0
     while units["parent"][unit] >= 0:
         unit, depth = units["parent"][unit], depth + 1
-    assert depth == levels(132, tile) > 1
+    assert depth == levels(304, tile) > 1
+
+
+@given(cases())
+def test_the_units_of_a_flat_tile_each_get_a_slot(case):
+    s = schedule(*case[:3], (128, 128, 16), *case[4:])
+    table = encode(s, "fixup", sliced=True)
+    rows = Row(*table.rows[rows_of_units(s)].T)
+    tiles = s.units["tile_m"] * s.space.tiles_n + s.units["tile_n"]
+    counts, own = np.bincount(tiles)[tiles], ~are_folded(s.units["worker"], tiles)
+    sliced = rows.gathers < 0
+    assert (sliced == (own & (counts >= 4) & (counts < 256))).all()
+    assert (rows.gathers == -counts)[sliced].all()
+    assert (rows.slot - rows.first_slot == s.units["rank"])[sliced].all()
+    slots = rows.slot[own & (rows.slot >= 0)]
+    assert len(set(slots)) == len(slots)
+    assert table.slots <= policies.deal(s.space, s.workers, *case[5:]).most_slots
+
+
+@given(cases())
+def test_paired_workers_run_in_lockstep_on_one_panel(case):
+    space, workers = IterationSpace(*case[:4]), 2 * case[4]
+    for axis in pairs.pair_axes(space, workers):
+        deal = policies.deal(pairs.pair_space(space, axis), workers // 2, *case[5:])
+        s = schedulers.Schedule(space, workers, "", pairs.pair_units(space, workers, deal, axis))
+        assert_table_is_whole(s, "fixup")
+        even, odd = (s.units[s.units["worker"] % 2 == member] for member in (0, 1))
+        assert (even["worker"] + 1 == odd["worker"]).all()
+        alike = ["k_begin", "k_end", "tile_m" if axis else "tile_n"]
+        assert (even[alike] == odd[alike]).all()
 
 
 def test_a_million_units():

@@ -262,9 +262,14 @@ def test_repack(kernel_device, dtype, layout, axis):
     source, _ = among_nans(shape, element, layout, kernel_device)
     source.copy_(torch.randn(shape).to(element))
     matrix = Matrix(dtype, shape, source.stride(), source.data_ptr() % 16 == 0)
-    copier = repack.Repack(matrix, axis, gpus.H100, source.device)
-    copy = copier(source, 0).as_strided(shape, Matrix.packed(dtype, shape, axis).strides)
-    assert torch.equal(copy.float(), source.float())
+    other = source[:, :5]
+    for operands in (source,), (other, source):
+        matrices = [matrix._replace(shape=tuple(each.shape)) for each in operands]
+        axes = [1 - axis, axis][-len(operands) :]
+        copies = repack.Repack(matrices, axes, gpus.H100, source.device)(0, *operands)
+        for copy, given, layout, inner in zip(copies, operands, matrices, axes, strict=True):
+            copy = copy.as_strided(given.shape, layout.repacked(inner).strides)
+            assert torch.equal(copy.float(), given.float())
 
 
 @pytest.mark.parametrize("layouts", LAYOUTS)

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from rich.progress import track
 from scipy.optimize import least_squares
 
-from streamk import cost, fitting, gpus, planner, schedulers
+from streamk import cost, fitting, gpus, planner
 from streamk.arguments import read_call
 from streamk.bench import timing
 from streamk.bench.classes import CLASSES, Setup
@@ -29,7 +29,7 @@ from streamk.bench.products import Product
 from streamk.kernel_shapes import HopperShape
 from streamk.launch import Launch
 from streamk.options import Options
-from streamk.plans import Plan
+from streamk.plans import Candidate, Plan
 from streamk.problem import Problem
 from streamk.schedulers import policies
 
@@ -49,6 +49,8 @@ BOUNDS = {
     "load_per_mb": (3, 20),
     "load_latency": (0.2, 2),
     "doubling": (1, 2),
+    "pair_slowdown": (0.9, 1.2),
+    "shared_load": (0.5, 1.1),
     "sm_corner": (2, 16),
     "chip_corner": (3, 16),
 }
@@ -73,25 +75,31 @@ def measure(name: str, shape: tuple[int, int, int], candidates: int) -> Record:
         a, b, options = product.arguments(*operands)
         calls.append((read_call(a, b, **options)[1],))
     out = a.new_empty(shape[:2], dtype=getattr(torch, plan.problem.out.dtype.torch))
-    for kernel, policy, splits in ranked(plan, candidates):
-        schedule = schedulers.schedule(*shape, kernel.tile, plan.workers, policy, splits)
-        launch = Launch(replace(plan, kernel_shape=kernel, schedule=schedule), out.device)
+    for candidate in ranked(plan, candidates):
+        _, kernel, policy, splits, _, axis = candidate
+        schedule = planner.schedule_of(candidate, plan.problem.space(kernel.tile), plan.workers)
+        own = replace(plan, kernel_shape=kernel, schedule=schedule, pair_axis=axis)
+        launch = Launch(own, out.device)
         replay = timing.Replay(functools.partial(launch.run, out=out), calls)
         time.sleep(min(timing.REST_SECONDS, replay.microseconds() * len(calls) * 4e-6))
-        runs.append((replay.microseconds(), astuple(kernel), policy, splits))
+        runs.append((replay.microseconds(), astuple(kernel), policy, splits, axis))
     return {"class": name, "shape": shape, "gpu": plan.gpu, "runs": runs}
 
 
-def ranked(plan: Plan, count: int) -> list[tuple[HopperShape, str, int | None]]:
-    """A kernel shape's lesser deals are marked down, so that many shapes are tried."""
+def ranked(plan: Plan, count: int) -> list[Candidate]:
+    """A model's lesser deals are marked down, so that many kernel shapes are tried."""
     entries = []
     for kernel in fitting.hopper_shapes(plan.problem, plan.promotes):
-        model = cost.Model(plan.problem, plan.gpu, kernel, plan.workers)
-        choices = planner.choices(model.space, plan.workers, Options())
-        deals = {policies.deal(model.space, plan.workers, *each): each for each in choices}
-        totals = sorted((model.estimate(deal).total, deal) for deal in deals)
-        for place, (total, deal) in enumerate(totals):
-            entries.append((total * (1 + 0.1 * place), (kernel, *deals[deal])))
+        alone = cost.Model(plan.problem, plan.gpu, kernel, plan.workers)
+        for model in alone, *alone.paired():
+            choices = [*planner.choices(model.space, model.workers, Options())]
+            deals = {
+                policies.deal(model.space, model.workers, *each): each for each in choices[::-1]
+            }
+            priced = sorted((model.estimate(deal), deal) for deal in deals)
+            for place, (estimate, deal) in enumerate(priced):
+                candidate = Candidate(estimate, kernel, *deals[deal], deal, model.pair_axis)
+                entries.append((estimate.total * (1 + 0.1 * place), candidate))
     return [entry for _, entry in sorted(entries, key=lambda pair: pair[0])[:count]]
 
 
@@ -142,11 +150,14 @@ def _measured(record: Record) -> NDArray[np.float64]:
 
 def _predicted(record: Record, constants: cost.Constants) -> NDArray[np.float64]:
     problem, gpu = _problem(record["class"], tuple(record["shape"])), gpus.Gpu(*record["gpu"])
-    model = functools.cache(lambda kernel: cost.Model(problem, gpu, kernel, gpu.sms, constants))
+    model = functools.cache(
+        lambda kernel, axis: cost.Model(problem, gpu, kernel, gpu.sms, constants, axis)
+    )
     totals = []
-    for _, (consumers, rows, widths, *rest), policy, splits in record["runs"]:
-        priced = model(HopperShape(consumers, rows, tuple(widths), *rest))
-        totals.append(priced.estimate(policies.deal(priced.space, gpu.sms, policy, splits)).total)
+    for _, (consumers, rows, widths, *rest), policy, splits, axis in record["runs"]:
+        priced = model(HopperShape(consumers, rows, tuple(widths), *rest), axis)
+        deal = policies.deal(priced.space, priced.workers, policy, splits)
+        totals.append(priced.estimate(deal).total)
     return np.array(totals)
 
 

@@ -29,8 +29,8 @@ from ..resident import COUNTER_STRIDE
 from .build import Aligned
 
 _COUNTER_STRIDE = tl.constexpr(COUNTER_STRIDE)
-# The fields of a sliced tile's counter, after a byte of arrivals.
-_DEPARTURES, _MARKS = tl.constexpr(8), tl.constexpr(16)
+# A sliced tile's counter has a byte of arrivals, a byte of departures, and marks from this bit on.
+_DEPARTURE, _MARKS = tl.constexpr(256), tl.constexpr(16)
 # About 30 us, which is longer than workers that started together drift apart in most products.
 _MOST_POLLS = tl.constexpr(48)
 
@@ -118,8 +118,8 @@ def sum_slice(sums, unit, workspace, offsets, variant: tl.constexpr):
 @triton.jit
 def depart(unit, workspace, lane):
     counter = _counter(workspace, unit.counter, lane)
-    seen = tl.atomic_add(counter, 1 << _DEPARTURES, sem="relaxed", scope="gpu")
-    if (seen >> _DEPARTURES & 255) + 1 == -unit.gathers:
+    seen = tl.atomic_add(counter, _DEPARTURE, sem="relaxed", scope="gpu")
+    if (seen >> 8 & 255) + 1 == -unit.gathers:
         tl.store(counter, 0)
 
 

@@ -1,5 +1,6 @@
-"""The pass that copies an operand into a layout that the main loop can read at speed."""
+"""The pass that copies one operand or both into a layout that the main loop can read at speed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,68 +17,94 @@ from .strided import locate, matrix_of, strided_arguments, strided_types
 
 
 @triton.jit
-def streamk_repack(source, target, variant: tl.constexpr):
+def streamk_repack(jobs, first_blocks, variant: tl.constexpr):
+    """A job is a source and a target. Programs past `first_blocks` belong to the second."""
     if variant.dependent:
         let_next_kernel_start()
         wait_for_previous_kernel()
-    across = tl.cdiv(source.columns, variant.block[1])
-    block = tl.program_id(0)
-    if variant.stacked:
-        blocks = across * tl.cdiv(source.rows, variant.block[0])
-        source = matrix_of(block // blocks, source, variant.source_axis, True)
-        target = matrix_of(block // blocks, target, variant.target_axis, True)
+    if len(jobs) == 1 or tl.program_id(0) < first_blocks:
+        _copy_block(*jobs[0], tl.program_id(0), variant.copies[0])
+    else:
+        _copy_block(*jobs[1], tl.program_id(0) - first_blocks, variant.copies[1])
+
+
+@triton.jit
+def _copy_block(source, target, block, copy: tl.constexpr):
+    across = tl.cdiv(target.columns, copy.block[1])
+    if copy.stacked:
+        blocks = across * tl.cdiv(target.rows, copy.block[0])
+        source = matrix_of(block // blocks, source, copy.source_axis, True)
+        target = matrix_of(block // blocks, target, copy.target_axis, True)
         block %= blocks
-    rows = block // across * variant.block[0] + tl.arange(0, variant.block[0])[:, None]
-    columns = block % across * variant.block[1] + tl.arange(0, variant.block[1])[None, :]
-    at, inside = locate(source, rows, columns, source.rows, source.columns, variant.source_axis)
+    rows = block // across * copy.block[0] + tl.arange(0, copy.block[0])[:, None]
+    columns = block % across * copy.block[1] + tl.arange(0, copy.block[1])[None, :]
+    at, inside = locate(source, rows, columns, source.rows, source.columns, copy.source_axis)
     values = tl.load(at, mask=inside, other=0)
-    at, inside = locate(target, rows, columns, target.rows, target.columns, variant.target_axis)
+    at, inside = locate(target, rows, columns, target.rows, target.columns, copy.target_axis)
     tl.store(at, values, mask=inside)
 
 
 @dataclass(frozen=True)
-class Variant:
+class Copy:
     itemsize: int
     block: tuple[int, int]
     source_axis: int | None
     target_axis: int
     stacked: bool
+
+    @classmethod
+    def of(cls, source: Matrix, axis: int) -> "Copy":
+        side = 128 if source.dtype.is_fp8 else 64
+        block = (side, side) if source.inner_axis != axis else (8, 256) if axis else (256, 8)
+        return cls(source.dtype.itemsize, block, source.vector_axis, axis, source.matrices > 1)
+
+
+@dataclass(frozen=True)
+class Variant:
+    copies: tuple[Copy, ...]
     dependent: bool
 
     def source(self) -> build.Source:
-        bits = f"i{8 * self.itemsize}"
-        aligned = self.source_axis is not None, True
-        types = tuple(strided_types(bits, each, self.stacked) for each in aligned)
-        return build.Source(streamk_repack, types, {"num_warps": 4}, self.dependent)
+        jobs = tuple(
+            tuple(
+                strided_types(f"i{8 * copy.itemsize}", aligned, copy.stacked)
+                for aligned in (copy.source_axis is not None, True)
+            )
+            for copy in self.copies
+        )
+        return build.Source(streamk_repack, (jobs, "i32"), {"num_warps": 4}, self.dependent)
 
 
 class Repack:
-    """Copies operands laid out like `source` so that they are contiguous along `axis`."""
+    """Copies operands laid out like `sources`, each so that it is contiguous along its axis.
 
-    def __init__(self, source: Matrix, axis: int, gpu: Gpu, device: torch.device) -> None:
-        target = source.repacked(axis)
-        # The padding counts as part of the target, so that every store is a whole vector.
-        rows, columns = source.shape
-        pitch = max(target.strides)
-        padded = target._replace(shape=(rows, pitch) if axis else (pitch, columns))
-        side = 128 if source.dtype.is_fp8 else 64
-        block = (side, side) if source.inner_axis != axis else (8, 256) if axis else (256, 8)
-        stacked = source.matrices > 1
-        variant = Variant(
-            source.dtype.itemsize,
-            block,
-            source.vector_axis,
-            axis,
-            stacked,
-            gpu.has_dependent_launch,
-        )
-        self._launch = build.load(variant, device).launch
-        self._programs = source.matrices * ceil_div(rows, block[0]) * ceil_div(columns, block[1])
-        self._source, self._target = (strided_arguments(x, stacked) for x in (source, padded))
-        self._elements = source.matrices * padded.shape[0] * padded.shape[1]
+    One whose axis is None is left as it is.
+    """
 
-    def __call__(self, operand: torch.Tensor, stream: int) -> torch.Tensor:
-        copy = resident.empty((self._elements,), (1,), operand.dtype)
-        source, target = operand.data_ptr(), copy.data_ptr()
-        self._launch(self._programs, stream, source, *self._source, target, *self._target)
-        return copy
+    def __init__(
+        self, sources: Sequence[Matrix], axes: Sequence[int | None], gpu: Gpu, device: torch.device
+    ) -> None:
+        self._jobs: list[tuple[int, tuple[int], tuple[int, ...], tuple[int, ...]]] = []
+        self._blocks, copies = [], []
+        for number, (source, axis) in enumerate(zip(sources, axes, strict=True)):
+            if axis is None:
+                continue
+            # The padding counts as part of the target, so that every store is a whole vector.
+            target, copy = source.repacked(axis), Copy.of(source, axis)
+            pitch = max(target.strides)
+            rows, columns = (source.shape[0], pitch) if axis else (pitch, source.shape[1])
+            padded = target._replace(shape=(rows, columns))
+            given, made = (strided_arguments(each, copy.stacked) for each in (source, padded))
+            self._jobs.append((number, (source.matrices * rows * columns,), given, made))
+            down, across = map(ceil_div, padded.shape, copy.block)
+            self._blocks.append(source.matrices * down * across)
+            copies.append(copy)
+        self._launch = build.load(Variant(tuple(copies), gpu.has_dependent_launch), device).launch
+
+    def __call__(self, stream: int, *operands: torch.Tensor) -> list[torch.Tensor]:
+        results, arguments = list(operands), list[int]()
+        for number, size, source, target in self._jobs:
+            results[number] = resident.empty(size, (1,), operands[number].dtype)
+            arguments += operands[number].data_ptr(), *source, results[number].data_ptr(), *target
+        self._launch(sum(self._blocks), stream, *arguments, self._blocks[0])
+        return results
