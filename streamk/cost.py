@@ -20,49 +20,50 @@ from .schedulers.space import ceil_div
 class Constants(NamedTuple):
     """Fitted to an H100 by tools/fit_cost_model.py. Times are in us, and sizes in MB."""
 
-    launch: float = 2.49
+    launch: float = 2.29
     # One SM
-    step: float = 0.000729
-    tensor_slowdown: float = 1.01  # over the peak rate at the peak clock
-    promoted_slowdown: float = 1.1
+    step: float = 0.00087
+    tensor_slowdown: float = 1.08  # over the peak rate at the peak clock
+    promoted_slowdown: float = 1.14
     scaling_per_mb: float = 1.53  # of the sum, if block scales differ along the right operand
     registers_per_mb: float = 0.156  # of a left operand that passes through registers
     registers_step: float = 0.196
     registers_alone: float = 0.654
-    promoted_step: float = 0.0489
-    promoted_alone: float = 0.99  # a consumer's step, over its share of the tensor time
-    doubling: float = 1.05  # where two workers fit an SM and some SMs stay free, two share one
-    left_reread: float = 72.2  # wgmma columns that take as long as reading its left operand
-    load_per_mb: float = 3.61
-    padding_per_mb: float = 5.63  # more, for the zeros that TMA writes past an edge
-    load_latency: float = 0.2
-    miss_per_mb: float = 0.654  # for what it is the first to read from device memory
-    unit: float = 0.00688
-    store_per_mb: float = 10.0
+    promoted_step: float = 0.0631
+    promoted_alone: float = 1.34  # a consumer's step, over its share of the tensor time
+    doubling: float = 1.0  # where two workers fit an SM and some SMs stay free, two share one
+    left_reread: float = 48.7  # wgmma columns that take as long as reading its left operand
+    load_per_mb: float = 4.07
+    padding_per_mb: float = 6.05  # more, for the zeros that TMA writes past an edge
+    load_issue: float = 0.03  # of each copy that the producer starts
+    load_latency: float = 0.957
+    miss_per_mb: float = 0.647  # for what it is the first to read from device memory
+    unit: float = 0.0058
+    store_per_mb: float = 18.8
     # The chip
-    power_slowdown: float = 0.445  # over the peak rate, with every SM busy
-    power_per_mb: float = 0.01  # more, for what L2 sends
-    l2_per_mb: float = 0.0814
-    straddling: float = 0.511  # the extra L2 traffic of lines that do not start a cache line
-    memory_slowdown: float = 1.19
-    l2_in_step: float = 1.46  # the working set, in L2s, that loses half its reuse between waves
-    l2_out_of_step: float = 1.52  # likewise, between workers at different places in K
-    sm_corner: float = 2.0  # norms that join limits: the higher, the closer to their maximum
+    power_slowdown: float = 0.469  # over the peak rate, with every SM busy
+    power_per_mb: float = 0.00399  # more, for what L2 sends
+    l2_per_mb: float = 0.0919
+    straddling: float = 0.344  # the extra L2 traffic of lines that do not start a cache line
+    memory_slowdown: float = 1.18
+    l2_in_step: float = 1.5  # the working set, in L2s, that loses half its reuse between waves
+    l2_out_of_step: float = 0.629  # likewise, between workers at different places in K
+    sm_corner: float = 3.31  # norms that join limits: the higher, the closer to their maximum
     chip_corner: float = 3.0
     # Workers in pairs
-    pair_start: float = 0.3
-    pair_slowdown: float = 1.0
-    shared_load: float = 0.8  # of the time that loading a block alone takes
+    pair_start: float = 0.223
+    pair_slowdown: float = 1.04
+    shared_load: float = 0.5  # of the time that loading a block alone takes
     # A copy of an operand
     repack: float = 1.55
     repack_slowdown: float = 1.37
     # Reduction
-    level: float = 0.682
-    publish_per_mb: float = 13.4
-    gather_per_mb: float = 6.55
-    partials_per_mb: float = 0.319
-    sliced: float = 0.7
-    slice_trip: float = 0.7  # for each batch of loads
+    level: float = 0.805
+    publish_per_mb: float = 6.46
+    gather_per_mb: float = 9.74
+    partials_per_mb: float = 0.315
+    sliced: float = 0.238
+    slice_trip: float = 0.474  # for each batch of loads
 
 
 FITTED = Constants()
@@ -128,11 +129,12 @@ class Model:
         tensor = tile_m * tile_n * halves * tile_k * itemsize / gpu.sm_rate
         tensor *= _reread_factor(shape, c)
         tensor *= c.promoted_slowdown if problem.promotes(fast_accum=False) else 1
-        threads, strip, self._doubling = 0.0, tile_m, 1.0
+        threads, issuing, strip, self._doubling = 0.0, 0.0, tile_m, 1.0
         if isinstance(shape, HopperShape):
             left, right = fitting.sides(problem, shape)
             strip = fitting.strip_rows(right if shape.swapped else left, 1) or tile_m
-            if 2 * shape.stages * fitting.stage_bytes(problem, shape) < fitting.HOPPER_SHARED_BYTES:
+            issuing = c.load_issue * _loads(problem, shape, pair_axis)
+            if fitting.shares_an_sm(problem, shape):
                 self._doubling = c.doubling
             if right.is_blocked and not right.one_scale:
                 tensor += self._partial_mb * c.scaling_per_mb
@@ -151,7 +153,9 @@ class Model:
         load += sum(megabytes(past_edge, -space.n % tile_n, depth)) * c.padding_per_mb
         self._step_power = tensor * c.power_slowdown / self._sms + self._step_mb * c.power_per_mb
         latency = c.load_latency / (shape.stages - 1)
-        self._step = c.step + _norm(c.sm_corner, tensor * c.tensor_slowdown, threads, load, latency)
+        self._step = c.step + _norm(
+            c.sm_corner, tensor * c.tensor_slowdown, threads, load, latency, issuing
+        )
         self._step *= c.pair_slowdown if size > 1 else 1
         steps, moved = self._tiles * self._depth, problem.a.nbytes + problem.b.nbytes
         limits = self._step / self._sms, self._step_power, self._step_mb * c.l2_per_mb
@@ -277,6 +281,19 @@ class Model:
 
 def _norm(power: float, *limits: float) -> float:
     return float(sum(limit**power for limit in limits) ** (1 / power))
+
+
+def _loads(problem: Problem, shape: HopperShape, pair_axis: int | None) -> float:
+    """The copies that the busiest producer starts at each step."""
+    of_a, of_b = fitting.oriented(shape, (shape.rows,) * shape.consumers, shape.widths)
+    counts = [len(of_a), len(of_b) * problem.halves]
+    rows = 0 if problem.groups_rows or not problem.a.pitch(1) else problem.m % sum(of_a)
+    for block in of_a if sum(of_a) > 2 * fitting.STRIP_ROWS else ():
+        if 0 < rows <= block - fitting.STRIP_ROWS:
+            counts[0] += block // fitting.STRIP_ROWS - 1
+        rows -= block
+    shared = 0 if pair_axis is None else counts[1 - pair_axis] / 2
+    return sum(counts) - shared
 
 
 def _reread_factor(shape: KernelShape, constants: Constants) -> float:

@@ -23,7 +23,7 @@ _PIPELINE_BYTES = 210 * 1024
 _REGISTERS = {1: 184, 2: 196, 3: 128}
 _EPILOGUE_REGISTERS = 32
 WARP_GROUP_THREADS = 128
-_STRIP_ROWS = 16
+STRIP_ROWS = 16
 
 T = TypeVar("T")
 
@@ -76,7 +76,17 @@ def stage_bytes(problem: Problem, shape: HopperShape) -> int:
 
 def strip_rows(side: Side, axis: int | None) -> int:
     """Of the strips in which a block that crosses A's edge is loaded; 0 if it loads whole."""
-    return _STRIP_ROWS if axis == side.k_axis == 1 and side.lines > 2 * _STRIP_ROWS else 0
+    return STRIP_ROWS if axis == side.k_axis == 1 and side.lines > 2 * STRIP_ROWS else 0
+
+
+def shares_an_sm(problem: Problem, shape: HopperShape) -> bool:
+    """Whether two workers fit on one SM, or one beside a worker of the next kernel."""
+    return 2 * shape.stages * stage_bytes(problem, shape) < HOPPER_SHARED_BYTES
+
+
+def steps_ahead(problem: Problem, shape: HopperShape) -> tuple[int, int]:
+    """Of a and of b: those that a worker prefetches into L2 while the kernel before it ends."""
+    return 0, 0
 
 
 def tma_axes(problem: Problem, shape: HopperShape) -> tuple[int | None, int | None]:

@@ -6,7 +6,6 @@ them in, and whoever learns the count looks that up.
 """
 
 import functools
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from . import cost
 from .gpus import Gpu
 from .kernel_shapes import KernelShape
-from .problem import Matrix, Problem
+from .problem import Problem
 from .schedulers import IterationSpace, Schedule
 from .schedulers.policies import Deal, hybrid_one_tile
 
@@ -24,12 +23,8 @@ def last_wave_shares(
     problem: Problem, gpu: Gpu, shape: KernelShape, workers: int
 ) -> tuple[int, ...]:
     """For each count of tiles from 0 to `workers` - 1. With 0 shares they stay whole."""
-    # Reduced to what matters, so that one answer serves many T.
     rows = 1 << max(problem.m - 1, 0).bit_length()
-    a, out = (Matrix.packed(x.dtype, (rows, x.shape[1]), 1) for x in (problem.a, problem.out))
-    scale_a = problem.scale_a and problem.scale_a._replace(strides=(0, 0))
-    rounded = replace(problem, a=a._replace(ragged_axis=0), out=out, scale_a=scale_a, residual=None)
-    return _last_wave_shares(rounded, gpu, shape, workers)
+    return _last_wave_shares(problem.with_rows(rows), gpu, shape, workers)
 
 
 @functools.lru_cache(maxsize=1024)

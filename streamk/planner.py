@@ -1,5 +1,6 @@
 """Choose the executor, kernel shape and schedule for a problem. Nothing is timed."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,8 +16,11 @@ from .problem import Problem
 from .schedulers import POLICIES, IterationSpace, Schedule, pairs, policies
 from .schedulers.schedules import dealt
 from .schedulers.segments import GRAIN, count_segments, segment_units
+from .schedulers.space import ceil_div
 
 WORKSPACE_LIMIT = 63_000_000  # for partials, which leaves 1 MB of 64 for counters
+# It divides every kernel's tile_m, so an M rounded up to it has the same tiles and the same deals.
+_ROW_GRAIN = 16
 
 
 def make_plan(problem: Problem, gpu: Gpu | None, options: Options, emulated: bool = False) -> Plan:
@@ -43,7 +47,11 @@ def make_plan(problem: Problem, gpu: Gpu | None, options: Options, emulated: boo
     segments = 1
     if options.batch_invariant and not problem.is_grouped:
         segments = count_segments(problem.b.shape[1], problem.k)
-    candidates = _rank(problem, gpu, shapes, workers, options if is_named else Options(), segments)
+    priced = problem
+    if options.tile is None and problem.m > _ROW_GRAIN:
+        priced = problem.with_rows(ceil_div(problem.m, _ROW_GRAIN) * _ROW_GRAIN)
+    wanted_cuts = (options.policy, options.splits, options.batch_invariant) if is_named else ()
+    candidates = _rank(priced, gpu, tuple(shapes), workers, segments, *wanted_cuts)
     best = candidates[0]
     shares: tuple[int, ...] = ()
     shape = best.kernel_shape
@@ -156,17 +164,21 @@ def kernel_shapes(
     return pinned or [ReferenceShape(options.tile)]
 
 
+@functools.lru_cache(maxsize=1024)
 def _rank(
     problem: Problem,
     gpu: Gpu,
-    shapes: Sequence[KernelShape],
+    shapes: tuple[KernelShape, ...],
     workers: int,
-    options: Options,
     segments: int,
+    policy: str = "auto",
+    splits: int | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[Candidate, ...]:
     """The candidates, fastest first, but those within the workspace limit before the others."""
+    options = Options(policy, splits=splits, batch_invariant=batch_invariant)
     models = [cost.Model(problem, gpu, shape, workers) for shape in shapes]
-    if options.policy == "auto" and not options.batch_invariant and not problem.is_grouped:
+    if policy == "auto" and not batch_invariant and not problem.is_grouped:
         models += [paired for model in models for paired in model.paired()]
     ranked: list[tuple[tuple[int, float], Candidate]] = []
     best = math.inf

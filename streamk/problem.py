@@ -1,7 +1,7 @@
 """What a plan depends on: the shapes, formats and layouts of a call, and none of its data."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -160,6 +160,12 @@ class Problem:
     def halves_are_aligned(self) -> bool:
         """Whether the second half of a row-major B starts a vector."""
         return self.halves == 1 or self.n * self.b.dtype.itemsize % ALIGNMENT == 0
+
+    def with_rows(self, rows: int) -> "Problem":
+        """For pricing. It drops what the cost model ignores, so that many problems become one."""
+        a, out = (each._replace(shape=(rows, each.shape[1])) for each in (self.a, self.out))
+        scale_a = self.scale_a and self.scale_a._replace(strides=(0, 0))
+        return replace(self, a=a, out=out, scale_a=scale_a, residual=None)
 
     def space(self, tile: Tile) -> IterationSpace:
         """Groups of rows get typical sizes, and groups of K are taken for a batch."""

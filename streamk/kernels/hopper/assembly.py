@@ -1,35 +1,117 @@
-"""The changes made to the Hopper kernel's PTX, for what Gluon cannot say.
+"""What the Hopper kernel needs and Gluon cannot say, written into its PTX.
+
+The kernel sets a register, `streamk_mode`, and the instructions that follow are rewritten to obey
+it. Without the rewriting such PTX does not assemble, and a form that is not known raises.
 
 Triton has no hook for one kernel's stages, so its backend is wrapped. Other kernels pass unchanged.
 """
 
 import functools
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from triton.backends.nvidia.compiler import CUDABackend
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
-from . import pairing
+# The modes of a TMA load: into the worker's own pipeline, into both of a pair's, or only into L2.
+ALONE, MULTICAST, PREFETCH = map(gl.constexpr, range(3))
+_SETTING = gl.constexpr(tuple(f"mov.b32 streamk_mode, {mode}; // $0" for mode in range(3)))
 
+
+class _Rewrite(NamedTuple):
+    kind: str  # matches every such instruction
+    form: str
+    replacement: str
+
+
+_LOAD = _Rewrite(
+    r"cp\.async\.bulk\S+mbarrier",
+    r"@(%p\d+) cp\.async\.bulk\.(tensor\.\dd)\.shared::\w+(\.global\S+) (\S+), (\[.*?\]), (\S+);",
+    r"""{
+.reg .pred alone, multicast, ahead;
+setp.eq.and.u32 alone, streamk_mode, 0, \1;
+setp.eq.and.u32 multicast, streamk_mode, 1, \1;
+setp.eq.and.u32 ahead, streamk_mode, 2, \1;
+@alone cp.async.bulk.\2.shared::cluster\3 \4, \5, \6;
+@multicast cp.async.bulk.\2.shared::cluster\3.multicast::cluster \4, \5, \6, 3;
+@ahead cp.async.bulk.prefetch.\2.L2.global \5;
+}""",
+)
+# A barrier's count is multiplied by the mode.
+_INIT = _Rewrite(
+    r"mbarrier\.init",
+    r"@(%p\d+) (mbarrier\.init\S+ \[[^\]]+\]), (\d+);",
+    r"""{
+.reg .b32 count;
+mul.lo.u32 count, streamk_mode, \3;
+@\1 \2, count;
+}""",
+)
+# A consumer arrives at its partner's barrier too.
+_ARRIVE = _Rewrite(
+    r"mbarrier\.arrive\.(?!expect_tx|noinc)",
+    r"@(%p\d+) mbarrier\.arrive\.shared::cta\.b64 _, \[(%r\d+)\];",
+    r"""\g<0>
+{
+.reg .pred paired;
+.reg .b32 far;
+setp.ne.and.u32 paired, streamk_size, 1, \1;
+mapa.shared::cluster.u32 far, \2, streamk_partner;
+@paired mbarrier.arrive.shared::cluster.b64 _, [far];
+}""",
+)
 _ENTRY = re.compile(r"\.entry streamk_hopper\(.*?\n\{", re.DOTALL)
 _DESCRIPTOR = re.compile(r"\.param \.align \d+ \.b8 (\w+)\[128\]")
+_AT_ENTRY = """
+.reg .b32 streamk_mode, streamk_size, streamk_partner, streamk_thread;
+.reg .b64 streamk_at;
+.reg .pred streamk_chosen;
+mov.u32 streamk_thread, %tid.x;
+setp.eq.u32 streamk_chosen, streamk_thread, 0;
+"""
+# Otherwise the first copy through a descriptor waits for it to come from memory.
+_FOR_DESCRIPTOR = """mov.b64 streamk_at, {};
+cvta.param.u64 streamk_at, streamk_at;
+@streamk_chosen prefetch.tensormap [streamk_at];
+"""
+# A cluster's barrier counts every thread, and Triton parks all but the first 128 from the start.
+_FOR_PAIRS = """mov.u32 streamk_size, %cluster_nctarank;
+mov.u32 streamk_partner, %cluster_ctarank;
+xor.b32 streamk_partner, streamk_partner, 1;
+setp.ne.u32 streamk_chosen, streamk_size, 1;
+setp.ge.and.u32 streamk_chosen, streamk_thread, 128, streamk_chosen;
+@streamk_chosen barrier.cluster.arrive.relaxed.aligned;
+"""
+
+
+@gluon.jit
+def set_mode(mode):
+    ptx: gl.constexpr = "mov.b32 streamk_mode, $1; // $0"
+    gl.inline_asm_elementwise(ptx, "=r,r", [gl.to_tensor(mode)], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def mark_loads(mode: gl.constexpr):
+    """Call before the loads and after them.
+
+    The mode is in the text, so LLVM cannot merge two modes' loads and ptxas keeps one form of each.
+    """
+    gl.inline_asm_elementwise(_SETTING[mode], "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 def rewrite(ptx: str) -> str:
-    if not _ENTRY.search(ptx):
+    if not (entry := _ENTRY.search(ptx)):
         return ptx
-    ptx, at_entry = pairing.rewrite(ptx)
-    return _ENTRY.sub(lambda entry: entry[0] + at_entry + _prefetches(entry[0]), ptx)
-
-
-def _prefetches(entry: str) -> str:
-    """Otherwise the first copy through each descriptor waits for it to come from memory."""
-    each = "mov.b64 at, {};\ncvta.param.u64 at, at;\n@first prefetch.tensormap [at];\n"
-    return (
-        "\n{\n.reg .pred first;\n.reg .b32 thread;\n.reg .b64 at;\n"
-        "mov.u32 thread, %tid.x;\nsetp.eq.u32 first, thread, 0;\n"
-        f"{''.join(map(each.format, _DESCRIPTOR.findall(entry)))}}}\n"
-    )
+    can_pair = "streamk_size" in ptx
+    body = ptx[entry.end() :]
+    for kind, form, replacement in (_LOAD, _INIT, _ARRIVE) if can_pair else (_LOAD,):
+        present = len(re.findall(kind, body))
+        body, replaced = re.subn(form, replacement, body)
+        if not 0 < replaced == present:
+            raise RuntimeError(f"this Triton writes {kind} in a form that streamk does not know")
+    prefetches = "".join(map(_FOR_DESCRIPTOR.format, _DESCRIPTOR.findall(entry[0])))
+    return ptx[: entry.end()] + _AT_ENTRY + _FOR_PAIRS * can_pair + prefetches + body
 
 
 def install() -> None:

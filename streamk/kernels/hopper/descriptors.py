@@ -14,6 +14,7 @@ from ..strided import strided_arguments
 from . import pairing
 from .addressing import dimensions
 from .dialect import encode_descriptor
+from .producers import Loading
 from .variant import Variant
 
 # CU_TENSOR_MAP_DATA_TYPE_TFLOAT32: TMA rounds to nearest, where wgmma would truncate.
@@ -29,7 +30,10 @@ class Arguments:
         self._swapped = shape.swapped
         # Neighbours along M share B.
         by_axis = fitting.oriented(shape, pairing.RIGHT, pairing.LEFT)
-        self._sharing = pairing.NOTHING if plan.pair_axis is None else by_axis[plan.pair_axis]
+        sharing = pairing.NOTHING if plan.pair_axis is None else by_axis[plan.pair_axis]
+        self._loading = Loading(
+            sharing, *fitting.oriented(shape, *fitting.steps_ahead(problem, shape))
+        )
         self._strided_out = strided_arguments(problem.out, problem.is_stack)
         a_axis, b_axis = fitting.tma_axes(problem, shape)
         left, right = fitting.oriented(shape, (problem.a, a_axis), (problem.b, b_axis))
@@ -50,7 +54,7 @@ class Arguments:
             *operands,
             *_encoded(self._strips, a),
             *_encoded(self._out, out),
-            self._sharing,
+            *self._loading,
             out,
             *self._strided_out,
         )

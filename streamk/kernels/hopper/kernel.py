@@ -18,10 +18,12 @@ from .producers import produce_operands, produce_scales
 
 @gluon.jit
 def streamk_hopper(
-    left, rights, strips, maps, sharing, out, fused, workspace, table, variant: gl.constexpr
+    left, rights, strips, maps, loading, out, fused, workspace, table, variant: gl.constexpr
 ):
-    let_next_kernel_start()
-    shared = (make_pipeline(left, rights, sharing, variant), out, fused, table)
+    # Prefetches gain only once this kernel's loads have ended, so then the producer gives the word.
+    if loading.left_ahead + loading.right_ahead == 0:
+        let_next_kernel_start()
+    shared = (make_pipeline(left, rights, loading.sharing, variant), out, fused, table)
     staging = ()
     for kind in gl.static_range(len(maps)):
         staging += (allocate_blocks(maps[kind], variant.staging_blocks(kind)),)
@@ -31,7 +33,7 @@ def streamk_hopper(
         gl.warp_specialize(
             [
                 (_consume, (shared, maps, staging, workspace, 0, variant)),
-                (produce_operands, (left, rights, strips, sharing, shared, variant)),
+                (produce_operands, (left, rights, strips, loading, shared, variant)),
                 (produce_scales, (shared, variant)),
             ],
             [1, 1],
@@ -42,7 +44,7 @@ def streamk_hopper(
             [
                 (_consume, (shared, maps, staging, workspace, 0, variant)),
                 (_consume, (shared, maps, staging, workspace, 1, variant)),
-                (produce_operands, (left, rights, strips, sharing, shared, variant)),
+                (produce_operands, (left, rights, strips, loading, shared, variant)),
                 (produce_scales, (shared, variant)),
             ],
             [4, 1, 1],
@@ -54,7 +56,7 @@ def streamk_hopper(
                 (_consume, (shared, maps, staging, workspace, 0, variant)),
                 (_consume, (shared, maps, staging, workspace, 1, variant)),
                 (_consume, (shared, maps, staging, workspace, 2, variant)),
-                (produce_operands, (left, rights, strips, sharing, shared, variant)),
+                (produce_operands, (left, rights, strips, loading, shared, variant)),
                 (produce_scales, (shared, variant)),
             ],
             [4, 4, 1, 1],

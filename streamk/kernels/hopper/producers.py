@@ -1,30 +1,50 @@
 """The two warps that fill the pipeline: one with operands, by TMA, and one with block scales."""
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from ...dtypes import PROMOTION_INTERVAL
-from ..dependent import wait_for_previous_kernel
+from ..dependent import let_next_kernel_start, wait_for_previous_kernel
 from ..epilogue import fused_of, line_addresses
 from ..units import read_unit
 from .addressing import coordinates
+from .assembly import ALONE, MULTICAST, PREFETCH, mark_loads
 from .dialect import copy_async, tma_load
 from .fragments import interleaved_rows
-from .pairing import LEFT, RIGHT, is_my_turn, load_for_both
+from .pairing import LEFT, RIGHT, is_my_turn
 from .pipeline import Cursor, advance, first_unit, left_block, oriented, right_block
 
 _BLOCK, _LEFT, _RIGHT = map(gl.constexpr, (PROMOTION_INTERVAL, LEFT, RIGHT))
 
 
+class Loading(NamedTuple):
+    """How one launch loads its operands."""
+
+    sharing: Any  # what its pairs share
+    left_ahead: Any  # the steps to prefetch while the kernel before it ends
+    right_ahead: Any
+
+
 @gluon.jit
-def produce_operands(left, rights, strips, sharing, shared, variant: gl.constexpr):
+def produce_operands(left, rights, strips, loading, shared, variant: gl.constexpr):
     pipeline, out, _, table = shared
     shape: gl.constexpr = variant.shape
     unit = first_unit(table, variant)
     # A row ahead, so that no copy waits for the table and the consumers find their rows in L1.
     following = read_unit(table, unit.next_row)
-    cursor = _start()
+    sharing, cursor = loading.sharing, _first_stage()
+    if not variant.fusion.grouped:
+        # Device memory idles between two kernels. L2 is coherent, so filling it early is safe.
+        for side in gl.static_range(_LEFT, _RIGHT + 1):
+            steps = loading.left_ahead if side == _LEFT else loading.right_ahead
+            end = gl.minimum(unit.depth_end, unit.depth_begin + steps * shape.depth)
+            for k in range(unit.depth_begin, end, shape.depth):
+                step = left, rights, strips, k, unit, out, pipeline, cursor
+                _fetch_side(step, side, PREFETCH, variant)
+    wait_for_previous_kernel()
     while unit.row_end > 0:
         for k in range(unit.depth_begin, unit.depth_end, shape.depth):
             mbarrier.wait(pipeline.empty.index(cursor.stage), cursor.phase)
@@ -33,12 +53,13 @@ def produce_operands(left, rights, strips, sharing, shared, variant: gl.constexp
             for side in gl.static_range(_LEFT, _RIGHT + 1):
                 if variant.can_pair and sharing == side:
                     if is_my_turn(k // shape.depth):
-                        _fetch_side(step, side, True, variant)
+                        _fetch_side(step, side, MULTICAST, variant)
                 else:
-                    _fetch_side(step, side, False, variant)
+                    _fetch_side(step, side, ALONE, variant)
             cursor = advance(cursor, variant)
         unit = following
         following = read_unit(table, unit.next_row)
+    let_next_kernel_start()
     if variant.can_pair:
         # The partner's consumers must not arrive at the barriers of a worker that has ended.
         for _stage in range(gl.where(sharing > 0, shape.stages, 0)):
@@ -52,7 +73,8 @@ def produce_scales(shared, variant: gl.constexpr):
     if variant.fusion.has_block_scales:
         pipeline, out, fused, table = shared
         unit = first_unit(table, variant)
-        cursor = _start()
+        cursor = _first_stage()
+        wait_for_previous_kernel()
         while unit.row_end > 0:
             x, y = oriented(unit.row_begin, unit.column_begin, variant)
             x_end, y_end = oriented(unit.row_end, out.columns, variant)
@@ -81,18 +103,17 @@ def produce_scales(shared, variant: gl.constexpr):
 
 
 @gluon.jit
-def _start():
-    wait_for_previous_kernel()
+def _first_stage():
     # A fresh barrier counts as having completed phase 1, so the first lap does not wait.
     return Cursor(gl.to_tensor(0), gl.to_tensor(1))
 
 
 @gluon.jit
-def _fetch_side(step, side: gl.constexpr, multicast: gl.constexpr, variant: gl.constexpr):
+def _fetch_side(step, side: gl.constexpr, mode: gl.constexpr, variant: gl.constexpr):
     left, rights, strips, k, unit, out, pipeline, cursor = step
     x, y = oriented(unit.row_begin, unit.column_begin, variant)
     full = pipeline.full.index(cursor.stage)
-    load_for_both(multicast, variant)
+    mark_loads(mode)
     if side == _LEFT:
         for half in gl.static_range(variant.left.halves):
             for lane in gl.static_range(variant.shape.consumers):
@@ -105,24 +126,26 @@ def _fetch_side(step, side: gl.constexpr, multicast: gl.constexpr, variant: gl.c
                 block = right_block(pipeline.rights[i], cursor, half, variant)
                 line = half * out.columns + y + variant.piece_start(i)
                 _fetch(rights[i], strips, line, k, unit, out.rows, full, block, variant.right)
+    mark_loads(mode)
 
 
 @gluon.jit
 def _fetch(descriptor, strips, line, k, unit, m, full, block, side: gl.constexpr):
     """TMA is slower to fill a row past the edge with zeros than to load one.
 
-    So a block of A that crosses the edge comes in strips, and those wholly past it load the first
-    rows instead. Their results are never stored.
+    So a block of A that crosses the edge comes in strips. A strip or a block wholly past it loads
+    the first rows instead. Their results are never stored.
     """
     whole: gl.constexpr = side.strip_rows == 0 or side.strip_rows == block.shape[0]
+    first = line if whole else gl.where(line < m, line, 0)
     if not side.k_major:
         _load(descriptor, k, line, unit, full, block)
-    elif whole or line + block.shape[0] - side.strip_rows < m:
-        _load(descriptor, line, k, unit, full, block)
+    elif whole or (first + block.shape[0] - side.strip_rows < m):
+        _load(descriptor, first, k, unit, full, block)
     else:
         for start in gl.static_range(0, gl.constexpr(block.shape[0]), side.strip_rows):
-            first = gl.where(line + start < m, line + start, 0)
-            _load(strips[0], first, k, unit, full, block.slice(start, side.strip_rows))
+            row = gl.where(line + start < m, line + start, 0)
+            _load(strips[0], row, k, unit, full, block.slice(start, side.strip_rows))
 
 
 @gluon.jit

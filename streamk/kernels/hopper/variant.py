@@ -17,6 +17,7 @@ from ..reduction import workspace_types
 from ..strided import strided_types
 from .addressing import rank_of
 from .kernel import streamk_hopper
+from .producers import Loading
 
 # Barriers, and what Triton takes to pass values between threads.
 _OTHER_SHARED_BYTES = 2048
@@ -211,7 +212,7 @@ class Variant:
                 _descriptor(self._out, shape.rows, width, not self.left_inner, self.out_rank)
                 for width in kinds
             ),
-            "i32",
+            Loading("i32", "i32", "i32"),
             strided_types(self._out.triton, False, self.fusion.stacked),
             self.fusion.types,
             workspace_types(self.traced),
