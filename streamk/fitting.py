@@ -86,7 +86,7 @@ def shares_an_sm(problem: Problem, shape: HopperShape) -> bool:
 
 def steps_ahead(problem: Problem, shape: HopperShape) -> tuple[int, int]:
     """Of a and of b: those that a worker prefetches into L2 while the kernel before it ends."""
-    return 0, 0
+    return (0, shape.stages) if shares_an_sm(problem, shape) else (1, 1)
 
 
 def tma_axes(problem: Problem, shape: HopperShape) -> tuple[int | None, int | None]:
