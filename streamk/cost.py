@@ -20,53 +20,56 @@ from .schedulers.space import ceil_div
 class Constants(NamedTuple):
     """Fitted to an H100 by tools/fit_cost_model.py. Times are in us, and sizes in MB."""
 
-    launch: float = 2.29
+    launch: float = 2.31
     # One SM
-    step: float = 0.00087
-    tensor_slowdown: float = 1.08  # over the peak rate at the peak clock
-    promoted_slowdown: float = 1.14
-    scaling_per_mb: float = 1.53  # of the sum, if block scales differ along the right operand
-    registers_per_mb: float = 0.156  # of a left operand that passes through registers
-    registers_step: float = 0.196
-    registers_alone: float = 0.654
-    promoted_step: float = 0.0631
-    promoted_alone: float = 1.34  # a consumer's step, over its share of the tensor time
+    step: float = 0.0181
+    tensor_slowdown: float = 1.01  # over the peak rate at the peak clock
+    promoted_slowdown: float = 1.09
+    scaling_per_mb: float = 2.05  # of the sum, if block scales differ along the right operand
+    registers_per_mb: float = 0.151  # of a left operand that passes through registers
+    registers_step: float = 0.0399
+    registers_alone: float = 3.1
+    promoted_step: float = 0.059
+    promoted_alone: float = 1.21  # a consumer's step, over its share of the tensor time
     doubling: float = 1.0  # where two workers fit an SM and some SMs stay free, two share one
-    left_reread: float = 48.7  # wgmma columns that take as long as reading its left operand
-    load_per_mb: float = 4.07
-    padding_per_mb: float = 6.05  # more, for the zeros that TMA writes past an edge
-    load_issue: float = 0.03  # of each copy that the producer starts
-    load_latency: float = 0.957
-    miss_per_mb: float = 0.647  # for what it is the first to read from device memory
+    left_reread: float = 51.1  # wgmma columns that take as long as reading its left operand
+    load_per_mb: float = 3.03
+    padding_per_mb: float = 7.65  # more, for the zeros that TMA writes past an edge
+    load_issue: float = 0.0283  # of each copy that the producer starts
+    load_latency: float = 0.995
+    miss_per_mb: float = 0.645  # for what it is the first to read from device memory
     unit: float = 0.0058
-    store_per_mb: float = 18.8
+    store_per_mb: float = 17.7
     # The chip
-    power_slowdown: float = 0.469  # over the peak rate, with every SM busy
-    power_per_mb: float = 0.00399  # more, for what L2 sends
-    l2_per_mb: float = 0.0919
-    straddling: float = 0.344  # the extra L2 traffic of lines that do not start a cache line
+    power_slowdown: float = 0.557  # over the peak rate, with every SM busy
+    power_per_mb: float = 0.00111  # more, for what L2 sends
+    l2_per_mb: float = 0.083
+    straddling: float = 0.502  # the extra L2 traffic of lines that do not start a cache line
     memory_slowdown: float = 1.18
     l2_in_step: float = 1.5  # the working set, in L2s, that loses half its reuse between waves
-    l2_out_of_step: float = 0.629  # likewise, between workers at different places in K
-    sm_corner: float = 3.31  # norms that join limits: the higher, the closer to their maximum
+    l2_out_of_step: float = 0.628  # likewise, between workers at different places in K
+    sm_corner: float = 4.09  # norms that join limits: the higher, the closer to their maximum
     chip_corner: float = 3.0
     # Workers in pairs
-    pair_start: float = 0.223
-    pair_slowdown: float = 1.04
+    pair_start: float = 0.21
+    pair_slowdown: float = 1.06
     shared_load: float = 0.5  # of the time that loading a block alone takes
     # A copy of an operand
     repack: float = 1.55
     repack_slowdown: float = 1.37
     # Reduction
-    level: float = 0.805
-    publish_per_mb: float = 6.46
-    gather_per_mb: float = 9.74
-    partials_per_mb: float = 0.315
-    sliced: float = 0.238
-    slice_trip: float = 0.474  # for each batch of loads
+    level: float = 0.622
+    publish_per_mb: float = 8.54
+    gather_per_mb: float = 9.26
+    partials_per_mb: float = 0.362
+    sliced: float = 0.0668
+    slice_trip: float = 0.567  # for each batch of loads
 
 
 FITTED = Constants()
+# The part of an expert's weights that each further row of its tiles reads from device memory again.
+# Groups begin anywhere in a wave, so their workers are less in step than a single product's.
+_GROUPS_DRIFT = 0.25
 
 
 class Estimate(NamedTuple):
@@ -234,6 +237,8 @@ class Model:
         wave_across, wave_along = self._footprint(tiles / waves, band)
         size = self._c.l2_in_step
         again = max(waves * wave_across - across, 0) * self._lost(wave_across + wave_along, size)
+        if self.space.ends:
+            again += max(tiles * self._along_mb - along, 0) * _GROUPS_DRIFT
         once = min(along, self._tiles / self._across * self._along_mb)
         return across + again + once + (along - once) * self._lost(once + wave_across, size)
 

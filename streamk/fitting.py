@@ -24,6 +24,7 @@ _REGISTERS = {1: 184, 2: 196, 3: 128}
 _EPILOGUE_REGISTERS = 32
 WARP_GROUP_THREADS = 128
 STRIP_ROWS = 16
+_FEW_ROWS, _BYTES_AHEAD = 64, 32 * 1024
 
 T = TypeVar("T")
 
@@ -85,8 +86,13 @@ def shares_an_sm(problem: Problem, shape: HopperShape) -> bool:
 
 
 def steps_ahead(problem: Problem, shape: HopperShape) -> tuple[int, int]:
-    """Of a and of b: those that a worker prefetches into L2 while the kernel before it ends."""
-    return (0, shape.stages) if shares_an_sm(problem, shape) else (1, 1)
+    """Of a and of b: those that a worker prefetches into L2 while the kernel before it ends.
+
+    It pays where b's bytes bind. Elsewhere, and past these bytes, it delays the real loads.
+    """
+    _, columns, depth = shape.tile
+    step_bytes = columns * problem.halves * depth * problem.b.dtype.itemsize
+    return 0, max(_BYTES_AHEAD // step_bytes, 1) if problem.m <= _FEW_ROWS else 0
 
 
 def tma_axes(problem: Problem, shape: HopperShape) -> tuple[int | None, int | None]:

@@ -202,7 +202,7 @@ def test_the_device_writes_the_host_s_table(kernel_device, reduction):
         assert by_device == by_host, (sizes, n, k, workers)
 
 
-def test_a_GroupSchedule():
+def test_a_schedule_of_groups():
     schedule = schedulers.schedule(100, 8, 8, (16, 8, 4), workers=3, ends=[20, 20, 21, 53])
     units = np.unique(schedule.units[["tile_m", "problem", "row_end"]]).tolist()
     assert units == [(0, 0, 16), (1, 0, 20), (2, 2, 21), (3, 3, 37), (4, 3, 53)]

@@ -87,12 +87,15 @@ def test_the_kernels_record_each_unit_in_its_place(executor, policy, reduction):
     assert times["begin"].min() == 0 < trace.duration < 1e8
     same_worker = np.diff(units["worker"]) == 0
     assert (times["begin"][1:] >= times["end"][:-1])[same_worker].all()
-    rows = schedulers.encode(trace.schedule, reduction).rows[rows_of_units(trace.schedule)]
-    alone = schedulers.Row(*rows.T).gathers == 0
+    rows = schedulers.encode(trace.schedule, reduction, sliced=True).rows[
+        rows_of_units(trace.schedule)
+    ]
+    gathers = schedulers.Row(*rows.T).gathers
+    alone = gathers == 0
     assert (times["gathered"] == times["multiplied"])[alone].all()
-    # Some clocks tick only once a microsecond.
+    # Some clocks tick only once a microsecond. Any unit of a sliced tile may be the one to wait.
     parent = gatherers(trace.schedule, reduction)
-    assert (times["end"][parent] + 2 >= times["multiplied"])[parent >= 0].all()
+    assert (times["end"][parent] + 2 >= times["multiplied"])[(parent >= 0) & (gathers >= 0)].all()
 
 
 @pytest.mark.parametrize("name", ["hopper", "portable"])
