@@ -8,9 +8,9 @@ Two kinds of tile have no such heap. One whose units a worker runs back to back 
 adds the sum of the one before it to its own. A large one with many units is flat: rank 0 adds all
 the others in rank order, which lets a kernel share the work out in slices.
 
-So a unit waits only for lower-numbered workers, or for what its own worker has already run. Worker
-0 waits for nobody, and by induction every worker ends. No policy can deadlock, even when workers
-start one at a time.
+So a unit has to wait only for lower-numbered workers, or for what its own worker has already run.
+Worker 0 has to wait for nobody, and by induction every worker ends. No policy can deadlock, even
+when workers start one at a time.
 """
 
 import math

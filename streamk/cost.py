@@ -20,50 +20,51 @@ from .schedulers.space import ceil_div
 class Constants(NamedTuple):
     """Fitted to an H100 by tools/fit_cost_model.py. Times are in us, and sizes in MB."""
 
-    launch: float = 2.31
+    launch: float = 2.42
     # One SM
-    step: float = 0.0181
-    tensor_slowdown: float = 1.01  # over the peak rate at the peak clock
+    step: float = 0.0017
+    tensor_slowdown: float = 1.0  # over the peak rate at the peak clock
     promoted_slowdown: float = 1.09
-    scaling_per_mb: float = 2.05  # of the sum, if block scales differ along the right operand
-    registers_per_mb: float = 0.151  # of a left operand that passes through registers
-    registers_step: float = 0.0399
-    registers_alone: float = 3.1
-    promoted_step: float = 0.059
-    promoted_alone: float = 1.21  # a consumer's step, over its share of the tensor time
+    scaling_per_mb: float = 2.28  # of the sum, if block scales differ along the right operand
+    registers_per_mb: float = 0.139  # of a left operand that passes through registers
+    registers_step: float = 0.0156
+    registers_alone: float = 3.9
+    promoted_step: float = 0.0591
+    promoted_alone: float = 1.34  # a consumer's step, over its share of the tensor time
     doubling: float = 1.0  # where two workers fit an SM and some SMs stay free, two share one
-    left_reread: float = 51.1  # wgmma columns that take as long as reading its left operand
-    load_per_mb: float = 3.03
-    padding_per_mb: float = 7.65  # more, for the zeros that TMA writes past an edge
-    load_issue: float = 0.0283  # of each copy that the producer starts
-    load_latency: float = 0.995
+    left_reread: float = 46.5  # wgmma columns that take as long as reading its left operand
+    shared_per_mb: float = 2.46  # of shared memory, which TMA writes and every wgmma reads
+    load_per_mb: float = 3.0
+    padding_per_mb: float = 6.66  # more, for the zeros that TMA writes past an edge
+    load_issue: float = 0.0276  # of each copy that the producer starts
+    load_latency: float = 0.812
     miss_per_mb: float = 0.645  # for what it is the first to read from device memory
-    unit: float = 0.0058
-    store_per_mb: float = 17.7
+    unit: float = 0.00537
+    store_per_mb: float = 17.8
     # The chip
-    power_slowdown: float = 0.557  # over the peak rate, with every SM busy
-    power_per_mb: float = 0.00111  # more, for what L2 sends
-    l2_per_mb: float = 0.083
-    straddling: float = 0.502  # the extra L2 traffic of lines that do not start a cache line
-    memory_slowdown: float = 1.18
+    power_slowdown: float = 0.679  # over the peak rate, with every SM busy
+    power_per_mb: float = 0.000808  # more, for what L2 sends
+    l2_per_mb: float = 0.0803
+    straddling: float = 0.513  # the extra L2 traffic of lines that do not start a cache line
+    memory_slowdown: float = 1.2
     l2_in_step: float = 1.5  # the working set, in L2s, that loses half its reuse between waves
-    l2_out_of_step: float = 0.628  # likewise, between workers at different places in K
-    sm_corner: float = 4.09  # norms that join limits: the higher, the closer to their maximum
+    l2_out_of_step: float = 0.797  # likewise, between workers at different places in K
+    sm_corner: float = 5.02  # norms that join limits: the higher, the closer to their maximum
     chip_corner: float = 3.0
     # Workers in pairs
-    pair_start: float = 0.21
-    pair_slowdown: float = 1.06
+    pair_start: float = 0.211
+    pair_slowdown: float = 1.08
     shared_load: float = 0.5  # of the time that loading a block alone takes
     # A copy of an operand
     repack: float = 1.55
     repack_slowdown: float = 1.37
     # Reduction
-    level: float = 0.622
-    publish_per_mb: float = 8.54
-    gather_per_mb: float = 9.26
-    partials_per_mb: float = 0.362
-    sliced: float = 0.0668
-    slice_trip: float = 0.567  # for each batch of loads
+    level: float = 0.62
+    publish_per_mb: float = 5.13
+    gather_per_mb: float = 8.6
+    partials_per_mb: float = 0.364
+    sliced: float = 0.0661
+    slice_trip: float = 0.381  # for each batch of loads
 
 
 FITTED = Constants()
@@ -132,10 +133,11 @@ class Model:
         tensor = tile_m * tile_n * halves * tile_k * itemsize / gpu.sm_rate
         tensor *= _reread_factor(shape, c)
         tensor *= c.promoted_slowdown if problem.promotes(fast_accum=False) else 1
-        threads, issuing, strip, self._doubling = 0.0, 0.0, tile_m, 1.0
+        threads, issuing, shared, strip, self._doubling = 0.0, 0.0, 0.0, tile_m, 1.0
         if isinstance(shape, HopperShape):
             left, right = fitting.sides(problem, shape)
             strip = fitting.strip_rows(right if shape.swapped else left, 1) or tile_m
+            shared = _shared_bytes(problem, shape) / 1e6 * c.shared_per_mb
             issuing = c.load_issue * _loads(problem, shape, pair_axis)
             if fitting.shares_an_sm(problem, shape):
                 self._doubling = c.doubling
@@ -157,7 +159,7 @@ class Model:
         self._step_power = tensor * c.power_slowdown / self._sms + self._step_mb * c.power_per_mb
         latency = c.load_latency / (shape.stages - 1)
         self._step = c.step + _norm(
-            c.sm_corner, tensor * c.tensor_slowdown, threads, load, latency, issuing
+            c.sm_corner, tensor * c.tensor_slowdown, threads, load, latency, issuing, shared
         )
         self._step *= c.pair_slowdown if size > 1 else 1
         steps, moved = self._tiles * self._depth, problem.a.nbytes + problem.b.nbytes
@@ -286,6 +288,15 @@ class Model:
 
 def _norm(power: float, *limits: float) -> float:
     return float(sum(limit**power for limit in limits) ** (1 / power))
+
+
+def _shared_bytes(problem: Problem, shape: HopperShape) -> float:
+    """At each step. A wgmma reads 64 left rows, unless they are in registers, and its piece."""
+    left, right = (side.matrix.dtype.itemsize for side in fitting.sides(problem, shape))
+    rows = shape.consumers * shape.rows
+    rereads = 1 if shape.in_registers else len(shape.widths)
+    read = rows * rereads * left + rows // 64 * sum(shape.widths) * right
+    return read * shape.depth * problem.halves + fitting.stage_bytes(problem, shape)
 
 
 def _loads(problem: Problem, shape: HopperShape, pair_axis: int | None) -> float:

@@ -64,7 +64,7 @@ HOPPER_16_BIT = (
     HopperShape(2, 64, (128, 64), 64, stages=5, swapped=True),
     HopperShape(2, 64, (128, 64, 32), 64, stages=4, swapped=True),
     HopperShape(2, 128, (128, 32), 64, stages=4, swapped=True),
-    HopperShape(2, 64, (64,), 64, stages=8),
+    HopperShape(2, 64, (64, 32), 64, stages=7),
     HopperShape(2, 64, (128,), 64, stages=6),
     HopperShape(2, 64, (128, 32), 64, stages=5),
     HopperShape(2, 64, (128, 64), 64, stages=5),

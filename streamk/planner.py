@@ -48,7 +48,8 @@ def make_plan(problem: Problem, gpu: Gpu | None, options: Options, emulated: boo
     if options.batch_invariant and not problem.is_grouped:
         segments = count_segments(problem.b.shape[1], problem.k)
     priced = problem
-    if problem.m > _ROW_GRAIN and not isinstance(shapes[0], ReferenceShape):
+    # A column-major a has no room for more rows, and the reference executor's tile is any size.
+    if problem.m > _ROW_GRAIN and not (problem.a.pitch(0) or isinstance(shapes[0], ReferenceShape)):
         priced = problem.with_rows(ceil_div(problem.m, _ROW_GRAIN) * _ROW_GRAIN)
     wanted_cuts = (options.policy, options.splits, options.batch_invariant) if is_named else ()
     candidates = _rank(priced, gpu, tuple(shapes), workers, segments, *wanted_cuts)

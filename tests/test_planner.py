@@ -115,3 +115,8 @@ def test_what_a_gpu_lacks_is_named(options, message):
 def test_a_misspelt_option_is_named():
     with pytest.raises(TypeError, match="no option 'bais'"):
         plan(64, 64, 64, bais=None)
+
+
+def test_a_column_major_a_is_priced_as_it_lies():
+    a, b = (torch.empty(shape, device="meta") for shape in [(16384, 1000), (256, 16384)])
+    assert streamk.plan(a.T, b.T, "h100").repacks == (None, None)

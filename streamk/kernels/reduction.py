@@ -2,7 +2,7 @@
 
 A unit that does not finish its tile writes its sum to a slot and then raises a counter. The unit
 that gathers it waits for the counter, adds the slots to its own sum and resets the counter. The
-table makes sure that a unit waits only for lower-numbered workers.
+table makes sure that such a wait is only for lower-numbered workers.
 
 fixup: each partial has its own slot, and is added in the table's order.
 atomic: a tile has one slot. Its lowest worker zeroes the slot before its main loop and raises the
