@@ -89,14 +89,16 @@ def test_a_small_timeline_names_its_tiles_and_links_its_partials():
     assert links == [[[8, 0], [72, 1]], [[16, 1], [72, 2]], [[24, 2], [72, 3]]]
 
 
-@pytest.mark.parametrize("reduction", ["fixup", "atomic"])
-def test_the_units_marked_as_gathering_are_the_tables(reduction):
-    a, b = torch.empty(128, 8192, device="meta"), torch.empty(8192, 256, device="meta")
-    plan = streamk.plan(a, b, tile=(128, 128, 64), splits=8, workers=16, reduction=reduction)
+@pytest.mark.parametrize(
+    ("side", "reduction", "count"), [(32, "fixup", 4), (128, "fixup", 2), (32, "atomic", 2)]
+)
+def test_the_units_marked_as_gathering_are_the_tables(side, reduction, count):
+    a, b = torch.empty(side, 8192, device="meta"), torch.empty(8192, 2 * side, device="meta")
+    plan = streamk.plan(a, b, tile=(side, side, 64), splits=32, workers=64, reduction=reduction)
     gathers = Row(*encode(plan.schedule, reduction).rows.T).gathers
     marked = [worker for _, worker in points(plots.timeline(plan).axes[0], "reduction")]
     assert marked == np.flatnonzero(gathers).tolist()
-    assert len(marked) == (4 if reduction == "fixup" else 2)
+    assert len(marked) == count
 
 
 # Linear RGB as a dichromat sees it: Machado, Oliveira and Fernandes (2009), at severity 1.
