@@ -116,6 +116,6 @@ def _describe(subject: Subject, name: str | None) -> str:
     text = describe_balance(schedule, name)
     if not isinstance(subject, Plan) or isinstance(subject.kernel_shape, ReferenceShape):
         return text  # A tile that no kernel has can be drawn, but has no time to predict.
-    if subject.candidates:
+    if subject.candidates and not schedule.space.ends:  # Groups are priced at typical sizes.
         text += f"; {subject.candidates[0].estimate.total:,.1f} µs predicted on {subject.gpu.name}"
     return text
