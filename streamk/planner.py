@@ -191,9 +191,10 @@ def _rank(
             named = _invariant_choices(model.space, model.workers, options, segments)
         else:
             named = choices(model.space, model.workers, options, slot)
+        estimates: dict[policies.Deal, cost.Estimate] = {}  # several policies often deal alike
         for policy, splits in named:
             deal = policies.deal(model.space, model.workers, policy, splits)
-            estimate = model.estimate(deal, segments)
+            estimate = estimates[deal] = estimates.get(deal) or model.estimate(deal, segments)
             candidate = Candidate(estimate, model.shape, policy, splits, deal, model.pair_axis)
             excess = max(deal.most_slots * slot - WORKSPACE_LIMIT, 0)
             best = best if excess else min(best, estimate.total)

@@ -66,6 +66,15 @@ def fma(builder, x, y, z, toward_zero=False):
     return interpreter.TensorHandle(result, tl.float32)
 
 
+def masked_load(
+    builder, pointers, mask, *others, load=interpreter.InterpreterBuilder.create_masked_load
+):
+    """A scalar comparison keeps its operands' dtype, which Triton 3.9 then refuses in a mask."""
+    return load(
+        builder, pointers, interpreter.TensorHandle(mask.data.astype(bool), tl.int1), *others
+    )
+
+
 def inline_asm(builder, ptx, constraints, values, *others):
     """Any other PTX of the kernels' only orders one launch after another."""
     if ptx.startswith("fma.rz.f32"):
@@ -106,6 +115,7 @@ def interpreting():
             ("create_fp_to_fp", convert),
             ("create_dot", dot),
             ("create_fma", fma),
+            ("create_masked_load", masked_load),
             ("create_inline_asm", inline_asm),
         ):
             scope.set_attr(builder, name, repair)

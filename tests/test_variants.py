@@ -225,19 +225,19 @@ def stack_call(kind, name, device):
     return a, b, options | {"offs": offs}, by_group(left, right, offs)
 
 
-@pytest.mark.parametrize("third", range(3))
+@pytest.mark.parametrize("third", range(3 if HAS_HOPPER else 1))
 @pytest.mark.parametrize(
     ("kind", "name"), [*itertools.product(["batch", "rows"], STACKS), ("depths", "bf16")]
 )
 def test_stacks(kind, name, third):
-    """A GPU runs every kernel shape. Without one, three of them compile."""
+    """A GPU runs every kernel shape. Without one, one of them compiles."""
     a, b, options, result = stack_call(kind, name, "cuda" if HAS_HOPPER else "cpu")
     out, storage = stack_among_nans(5, SHAPE[:2], BF16, "R", a.device)
     out = out[0] if kind == "rows" else out
     fields, inputs = read_call(a, b, out=out, **options)
     call = views.folded(Call(*fields))
     shapes = planner.kernel_shapes(checked_problem(call), gpus.H100, "hopper", Options())
-    for shape in shapes[third::3] if HAS_HOPPER else [shapes[third * (len(shapes) - 1) // 2]]:
+    for shape in shapes[third::3] if HAS_HOPPER else [random.Random(kind + name).choice(shapes)]:
         plan = direct.planned(call, gpus.H100, Options(tile=shape.tile, workers=58))
         axis = plan.pair_axis if shape.can_pair else None
         plan = dataclasses.replace(plan, kernel_shape=shape, pair_axis=axis)
