@@ -1,26 +1,20 @@
 """Choose the executor, kernel shape and schedule for a problem. Nothing is timed."""
 
-import functools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from . import cost, fitting, grouping
+from . import fitting, grouping
 from .activations import Activation
 from .dtypes import FNUZ, PROMOTION_INTERVAL
 from .gpus import H100, Gpu
 from .kernel_shapes import HopperShape, KernelShape, ReferenceShape
 from .options import Options
-from .plans import Candidate, Plan, slot_bytes
+from .plans import Candidate, Plan
 from .problem import Problem
-from .schedulers import POLICIES, IterationSpace, Schedule, pairs, policies
+from .ranking import rank
+from .schedulers import IterationSpace, Schedule, pairs
 from .schedulers.schedules import dealt
 from .schedulers.segments import GRAIN, count_segments, segment_units
-from .schedulers.space import ceil_div
-
-WORKSPACE_LIMIT = 63_000_000  # for partials, which leaves 1 MB of 64 for counters
-# It divides every kernel's tile_m, so an M rounded up to it has the same tiles and the same deals.
-_ROW_GRAIN = 16
 
 
 def make_plan(problem: Problem, gpu: Gpu | None, options: Options, emulated: bool = False) -> Plan:
@@ -47,12 +41,7 @@ def make_plan(problem: Problem, gpu: Gpu | None, options: Options, emulated: boo
     segments = 1
     if options.batch_invariant and not problem.is_grouped:
         segments = count_segments(problem.b.shape[1], problem.k)
-    priced = problem
-    # A column-major a has no room for more rows, and the reference executor's tile is any size.
-    if problem.m > _ROW_GRAIN and not (problem.a.pitch(0) or isinstance(shapes[0], ReferenceShape)):
-        priced = problem.with_rows(ceil_div(problem.m, _ROW_GRAIN) * _ROW_GRAIN)
-    wanted_cuts = (options.policy, options.splits, options.batch_invariant) if is_named else ()
-    candidates = _rank(priced, gpu, tuple(shapes), workers, segments, *wanted_cuts)
+    candidates = rank(problem, gpu, shapes, workers, segments, options if is_named else Options())
     best = candidates[0]
     shares: tuple[int, ...] = ()
     shape = best.kernel_shape
@@ -163,75 +152,3 @@ def kernel_shapes(
     if options.batch_invariant and GRAIN % options.tile[2]:
         raise ValueError(f"batch_invariant=True needs a tile_k that divides {GRAIN}")
     return pinned or [ReferenceShape(options.tile)]
-
-
-@functools.lru_cache(maxsize=1024)
-def _rank(
-    problem: Problem,
-    gpu: Gpu,
-    shapes: tuple[KernelShape, ...],
-    workers: int,
-    segments: int,
-    policy: str = "auto",
-    splits: int | None = None,
-    batch_invariant: bool = False,
-) -> tuple[Candidate, ...]:
-    """The candidates, fastest first, but those within the workspace limit before the others."""
-    options = Options(policy, splits=splits, batch_invariant=batch_invariant)
-    models = [cost.Model(problem, gpu, shape, workers) for shape in shapes]
-    if policy == "auto" and not batch_invariant and not problem.is_grouped:
-        models += [paired for model in models for paired in model.paired()]
-    ranked: list[tuple[tuple[int, float], Candidate]] = []
-    best = math.inf
-    for model in sorted(models, key=cost.Model.floor):
-        if model.floor() > best:
-            break
-        slot = slot_bytes(problem, model.space.tile)
-        if options.batch_invariant:
-            named = _invariant_choices(model.space, model.workers, options, segments)
-        else:
-            named = choices(model.space, model.workers, options, slot)
-        estimates: dict[policies.Deal, cost.Estimate] = {}  # several policies often deal alike
-        for policy, splits in named:
-            deal = policies.deal(model.space, model.workers, policy, splits)
-            estimate = estimates[deal] = estimates.get(deal) or model.estimate(deal, segments)
-            candidate = Candidate(estimate, model.shape, policy, splits, deal, model.pair_axis)
-            excess = max(deal.most_slots * slot - WORKSPACE_LIMIT, 0)
-            best = best if excess else min(best, estimate.total)
-            ranked.append(((excess, estimate.total), candidate))
-    return tuple(candidate for _, candidate in sorted(ranked, key=lambda pair: pair[0]))
-
-
-def choices(
-    space: IterationSpace, workers: int, options: Options, slot: int = 0
-) -> Iterator[tuple[str, int | None]]:
-    """(policy, splits) pairs to price. Of two that deal alike, the first wins."""
-    assert isinstance(options.policy, str)
-    ragged = space.tiles % workers
-    most = min(workers // ragged, space.steps_per_tile) if ragged else 1
-    parts = sorted({count for count in (2, 3, 4, most // 2, most) if 2 <= count <= most})
-    if options.policy == "split_k" and options.splits is None:
-        too_large = space.tiles * slot >= WORKSPACE_LIMIT
-        fill = parts if space.tiles < workers else []
-        yield from (("split_k", count) for count in fill or [1 if too_large else 2])
-    elif options.policy != "auto":
-        yield options.policy, options.splits
-    else:
-        yield "data_parallel", None
-        if ragged:
-            yield from ((_equal_parts(space, workers), count) for count in parts)
-            streaming = [name for name in POLICIES if name not in ("data_parallel", "split_k")]
-            yield from ((name, None) for name in (["hybrid_one_tile"] if space.ends else streaming))
-
-
-def _invariant_choices(
-    space: IterationSpace, workers: int, options: Options, segments: int
-) -> Iterator[tuple[str, int | None]]:
-    """Fold every tile, or spread the segments of the last wave's."""
-    yield "data_parallel", None
-    if options.policy == "auto" and space.tiles % workers and 1 < segments <= workers:
-        yield _equal_parts(space, workers), segments
-
-
-def _equal_parts(space: IterationSpace, workers: int) -> str:
-    return "split_k" if space.tiles < workers and not space.ends else "hybrid_one_tile"

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from rich.progress import track
 from scipy.optimize import least_squares
 
-from streamk import cost, fitting, gpus, planner
+from streamk import cost, fitting, gpus, planner, ranking
 from streamk.arguments import read_call
 from streamk.bench import timing
 from streamk.bench.classes import CLASSES, Setup
@@ -92,7 +92,7 @@ def ranked(plan: Plan, count: int) -> list[Candidate]:
     for kernel in fitting.hopper_shapes(plan.problem, plan.promotes):
         alone = cost.Model(plan.problem, plan.gpu, kernel, plan.workers)
         for model in alone, *alone.paired():
-            choices = [*planner.choices(model.space, model.workers, Options())]
+            choices = [*ranking.choices(model.space, model.workers, Options())]
             deals = {
                 policies.deal(model.space, model.workers, *each): each for each in choices[::-1]
             }
