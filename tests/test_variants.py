@@ -47,6 +47,7 @@ pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget
 
 from streamk.kernels import build, dealer, hopper, portable, repack
+from streamk.kernels.hopper import assembly
 from streamk.launch import Launch
 
 SM_90 = GPUTarget("cuda", 90, 32)
@@ -251,6 +252,16 @@ def test_stacks(kind, name, third):
             Launch(plan, out.device).run(inputs, out.fill_(torch.nan))
             assert_equal(out, result, shape)
             assert int(storage.isnan().sum()) == storage.numel() - out.numel()
+
+
+def test_only_our_ptx_is_rewritten_and_an_unknown_form_raises():
+    load = "cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes"
+    known = f".entry streamk_hopper(\n)\n{{\n@%p1 {load} [%r1], [%rd1, {{%r2, %r3}}], [%r4];\n}}"
+    assert "prefetch.tensor.2d.L2.global [%rd1, {%r2, %r3}];" in assembly.rewrite(known)
+    other = known.replace("streamk_hopper", "their_kernel")
+    assert assembly.rewrite(other) == other
+    with pytest.raises(RuntimeError, match="does not know"):
+        assembly.rewrite(known.replace("[%r4];", "[%r4], %rd2;"))
 
 
 @pytest.mark.parametrize("axis", [0, 1])
