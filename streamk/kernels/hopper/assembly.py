@@ -27,7 +27,8 @@ class _Rewrite(NamedTuple):
 
 _LOAD = _Rewrite(
     r"cp\.async\.bulk\S+mbarrier",
-    r"@(%p\d+) cp\.async\.bulk\.(tensor\.\dd)\.shared::\w+(\.global\S+) (\S+), (\[.*?\]), (\S+);",
+    r"@(%p\d+) cp\.async\.bulk\.(tensor\.\dd)\.shared::\w+(\.global\S+) "
+    r"(\S+), (\[[^\]]+\]), (\S+);",
     r"""{
 .reg .pred alone, multicast, ahead;
 setp.eq.and.u32 alone, streamk_mode, 0, \1;
