@@ -96,7 +96,6 @@ class Plan:
     def __repr__(self) -> str:
         problem, schedule = self.problem, self.schedule
         a, b, out = problem.a, problem.b, problem.out
-        cut = int((schedule.workers_per_tile > 1).sum())
         lines = {
             "problem": f"{replace(schedule.space, n=b.shape[1])}, "
             f"{a.dtype.name} x {b.dtype.name} -> {out.dtype.name}" + ", as TF32" * self.uses_tf32,
@@ -104,17 +103,11 @@ class Plan:
             "tile": _describe(self.kernel_shape),
             "schedule": f"{self.policy}: {schedule.space.tiles:,} tiles, {len(schedule.units):,} "
             f"units, {self.workers} workers, {schedule.efficiency:.1%} efficient",
-            "reduction": f"{self.reduction}: {cut:,} cut tiles, at most "
-            f"{schedule.max_workers_per_tile} workers a tile, "
-            f"{self.workspace_bytes / 1e6:.1f} MB of partials"
-            if cut
-            else f"{self.reduction}: each tile's worker folds its segments"
-            if len(schedule.units) > schedule.space.tiles
-            else "none: no tile is shared",
+            "reduction": self._describe_reduction(),
         }
-        copied = [name for name, axis in zip("ab", self.repacks, strict=True) if axis is not None]
-        if copied:
-            lines["repack"] = f"{' and '.join(copied)}, to a layout that TMA and wgmma can read"
+        packed = [name for name, axis in zip("ab", self.repacks, strict=True) if axis is not None]
+        if packed:
+            lines["repack"] = f"{' and '.join(packed)}, to a layout that TMA and wgmma can read"
         if self.pair_axis is not None:
             lines["pairs"] = f"every two workers share their loads of {'ba'[self.pair_axis]}"
         if self.copied:
@@ -125,6 +118,17 @@ class Plan:
             lines["table"] = "written on the device, by a kernel that reads offs"
         text = [f"{name:<10} {line}" for name, line in lines.items()]
         return "\n".join(text + self._reasons())
+
+    def _describe_reduction(self) -> str:
+        schedule = self.schedule
+        if cut := int((schedule.workers_per_tile > 1).sum()):
+            return (
+                f"{self.reduction}: {cut:,} cut tiles, at most {schedule.max_workers_per_tile} "
+                f"workers a tile, {self.workspace_bytes / 1e6:.1f} MB of partials"
+            )
+        if len(schedule.units) > schedule.space.tiles:
+            return f"{self.reduction}: each tile's worker folds its segments"
+        return "none: no tile is shared"
 
     def _reasons(self) -> list[str]:
         if not self.candidates:
