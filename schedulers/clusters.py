@@ -26,7 +26,7 @@ class Cluster(NamedTuple):
         """How many run at once.
 
         A cluster lies within one of the chip's groups of SMs, whose sizes are even but differ from
-        card to card. So fours leave some SMs over: up to 12 of an H100's 132.
+        card to card. So larger ones leave some SMs over: up to 12 of an H100's 132.
         """
         return (workers * 10 // 11 if self.size > 2 else workers) // self.size
 
@@ -40,6 +40,7 @@ class Cluster(NamedTuple):
 
     def units(self, space: IterationSpace, workers: int, deal: Deal) -> Ints:
         """From a deal of the clusters' space."""
+        assert self.fits(space)
         units = deal.units(self.space(space), self.among(workers))
         if self.size == 1:
             return units
@@ -48,4 +49,7 @@ class Cluster(NamedTuple):
 
 
 ALONE = Cluster()
-CLUSTERS = (ALONE, *(Cluster(*sides) for sides in [(2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]))
+CLUSTERS = (
+    ALONE,
+    *(Cluster(*sides) for sides in [(2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4)]),
+)

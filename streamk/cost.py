@@ -6,7 +6,7 @@ them. The launch and the reduction come on top.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import fitting
 from .constants import FITTED, Constants
@@ -22,6 +22,8 @@ from .steps import norm, price_step
 # The part of an expert's weights that each further row of its tiles reads from device memory again.
 # Groups begin anywhere in a wave, so their workers are less in step than a single product's.
 _GROUPS_DRIFT = 0.25
+# The count of their tiles is only typical, so the last wave is priced as this much idle time.
+_GROUPS_LAST_WAVE = 0.1
 
 
 class Estimate(NamedTuple):
@@ -70,6 +72,7 @@ class Model:
         self._result_mb = rows * columns * problem.out.dtype.itemsize / 1e6
         self._step_power = step.tensor * size * c.power_slowdown / gpu.sms
         self._step_power += self._step_mb * c.power_per_mb
+        self._astray = 1 + c.straddling * _shares_line_ends(problem, shape)
         self._step, self._store = step.time, step.store
         self._start += step.first
 
@@ -80,7 +83,9 @@ class Model:
         whole = (tiles or self._tiles) - deal.streamed
         phases, reduction = [], 0.0
         if whole:
-            waves = self._waves(whole, workers)
+            waves: float = self._waves(whole, workers)
+            if self.space.ends and tiles is None:
+                waves = max(whole / workers + _GROUPS_LAST_WAVE, 1)
             memory_mb = self._in_step_mb(whole, band, waves)
             phases.append(self._phase(whole, waves * depth, waves, memory_mb))
             reduction = waves * (segments - 1) * self._reduction_path(2)
@@ -91,7 +96,7 @@ class Model:
                 memory_mb = self._in_step_mb(deal.streamed, band, waves)
                 units, parts = 1.0, deal.shares // deal.groups
             else:
-                memory_mb = self._out_of_step_mb(deal, band)
+                memory_mb = self._out_of_step_mb(deal, band) * self._astray
                 units, parts = share / depth + 1, min(ceil_div(depth - 1, share) + 1, deal.shares)
             phases.append(self._phase(deal.streamed, waves * share, waves * units, memory_mb))
             traffic = deal.most_partials * self._size * self._partial_mb * c.partials_per_mb
@@ -101,13 +106,15 @@ class Model:
         last = deal.streamed or (whole - 1) % workers + 1
         time += len(phases) * self._store * c.last_store
         time += min(last, workers) * self._result_mb * c.flush_per_mb
+        busy = min(max(whole, deal.shares * deal.gang), workers) * self._size
+        time += setting_up(busy, self._gpu, c)
         return Estimate(self._start + time + reduction, compute, memory, reduction)
 
     def _waves(self, jobs: int, workers: int) -> int:
         """Workers past the SMs take turns on them."""
         return ceil_div(jobs, workers) * ceil_div(min(jobs, workers), self._sms)
 
-    def _phase(self, tiles: int, steps: int, units: float, memory_mb: float) -> tuple[float, ...]:
+    def _phase(self, tiles: int, steps: float, units: float, memory_mb: float) -> tuple[float, ...]:
         """(time, compute, memory) for `tiles`. `steps` and `units` are the busiest worker's."""
         c, all_steps = self._c, tiles * self._depth
         misses = memory_mb * steps / all_steps * c.miss_per_mb
@@ -124,7 +131,7 @@ class Model:
         across = max(min(band, tiles), tiles / self._length)
         return across * self._across_mb, tiles / band * self._along_mb
 
-    def _in_step_mb(self, tiles: int, band: int, waves: int) -> float:
+    def _in_step_mb(self, tiles: int, band: int, waves: float) -> float:
         """A wave reads its panels once. The next may find the band's; the next band, the rest."""
         across, along = self._footprint(tiles, band)
         wave_across, wave_along = self._footprint(tiles / waves, band)
@@ -179,6 +186,20 @@ class Model:
         levels = summation.levels(parts, tile)
         gathered = min(parts - 1, levels * summation.fan_in(tile))
         return c.heap + levels * publish + gathered * self._partial_mb * c.gather_per_mb
+
+
+def _shares_line_ends(problem: Problem, shape: KernelShape) -> bool:
+    """Whether threads load unaligned lines across K, whose ends the next tile loads too."""
+    if not (isinstance(shape, HopperShape) and shape.by_threads):
+        return False
+    left, _ = fitting.sides(problem, shape)
+    return left.matrix.line_axis != left.k_axis
+
+
+def setting_up(busy: Any, gpu: Gpu, c: Constants) -> Any:
+    """What shows of it, after a kernel with as many workers. Of a number, or of an array."""
+    over = 2 * busy / gpu.sms - 1
+    return c.setting_up * over * (over > 0)
 
 
 def start_time(problem: Problem, gpu: Gpu, shape: KernelShape, c: Constants) -> float:

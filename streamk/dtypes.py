@@ -38,7 +38,8 @@ BF8_FNUZ = Dtype("bf8_fnuz", "float8_e5m2fnuz", "fp8e5b16", 1, 2, 16, 57344.0)
 WIDE = (FP16, BF16, FP32)
 OCP = (FP8, BF8)
 FNUZ = (FP8_FNUZ, BF8_FNUZ)
-ALL = (*WIDE, *OCP, *FNUZ)
+EIGHT_BIT = (*OCP, *FNUZ)
+ALL = (*WIDE, *EIGHT_BIT)
 _NAMED = {name: each for each in ALL for name in (each.name, each.torch, f"torch.{each.torch}")}
 _NAMED |= {"e4m3": FP8, "e5m2": BF8}
 

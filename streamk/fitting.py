@@ -9,6 +9,7 @@ from .dtypes import PROMOTION_INTERVAL
 from .gpus import Gpu
 from .kernel_shapes import (
     HOPPER_16_BIT,
+    HOPPER_BY_THREADS,
     HOPPER_FP8,
     HOPPER_IN_REGISTERS,
     PORTABLE,
@@ -18,16 +19,21 @@ from .kernel_shapes import (
     PortableShape,
 )
 from .problem import ALIGNMENT, Matrix, Problem, Scale
+from .schedulers.clusters import Cluster
 
 HOPPER_SHARED_BYTES = 227 * 1024
-# The rest is for staging the output.
-_PIPELINE_BYTES = 210 * 1024
+# The rest is for barriers, and for what Triton takes to pass values between threads.
+USABLE_SHARED_BYTES = 224 * 1024
+# The rest is for staging the output. An elastic shape keeps so much for each consumer.
+_PIPELINE_BYTES, _STAGING_BYTES = 210 * 1024, 8 * 1024
+# Large clusters wait for their slowest worker, and gain by more stages. Others lose a little.
+MOST_STAGES, _STAGES_ALONE = 12, 8
 # By number of consumers: the registers of a thread that are free for sums, operands and scales.
 _REGISTERS = {1: 184, 2: 196, 3: 128}
 _EPILOGUE_REGISTERS = 32
 _WIDEST_PROMOTED = 128
+_GROUPS_GRAIN = 32
 WARP_GROUP_THREADS = 128
-STRIP_ROWS = 16
 _FEW_ROWS, _BYTES_AHEAD = 64, 32 * 1024
 
 T = TypeVar("T")
@@ -79,17 +85,28 @@ def stage_bytes(problem: Problem, shape: HopperShape) -> int:
     return total
 
 
-def strip_rows(problem: Problem, shape: HopperShape) -> tuple[int, int]:
-    """Left and right: the rows of the strips in which a block that crosses the edge loads, or 0.
+def ring_bytes(problem: Problem, shape: HopperShape) -> int:
+    """The most that a kernel's stages take."""
+    if shape.elastic:
+        return USABLE_SHARED_BYTES - shape.consumers * _STAGING_BYTES
+    return shape.stages * stage_bytes(problem, shape)
 
-    They serve the side whose last tile is seldom full: an elastic shape's left, or else a.
+
+def count_stages(problem: Problem, shape: HopperShape, cluster: Cluster) -> int:
+    if not shape.elastic:
+        return shape.stages
+    most = MOST_STAGES if cluster.size >= 4 else _STAGES_ALONE
+    return min(ring_bytes(problem, shape) // stage_pitch(problem, shape), most)
+
+
+def stage_pitch(problem: Problem, shape: HopperShape) -> int:
+    """From one stage to the next. An elastic shape's lack the lines that its launch does not load.
+
+    Lines that run across K are loaded by whole pieces.
     """
-    of_b = shape.elastic and shape.swapped
-    is_left = shape.elastic or not shape.swapped
-    lines = shape.rows if is_left else shape.width
-    along_k = tma_axes(problem, shape)[of_b] in (1 - of_b, None)
-    rows = STRIP_ROWS if along_k and lines > 2 * STRIP_ROWS else 0
-    return (rows, 0) if is_left else (0, rows)
+    is_along_k = oriented(shape, *tma_axes(problem, shape))[1] in (int(shape.swapped), None)
+    unloaded = shape.trim if is_along_k else shape.trim // shape.widths[0] * shape.widths[0]
+    return stage_bytes(problem, shape) - unloaded * shape.depth * problem.itemsize
 
 
 def steps_ahead(problem: Problem, shape: HopperShape) -> int:
@@ -115,8 +132,11 @@ def tma_axes(problem: Problem, shape: HopperShape) -> tuple[int | None, int | No
 
     a, b = problem.a, problem.b
     b_transposes = (b_transposes or b.dtype.itemsize == 2) and problem.halves_are_aligned
-    b_axis = b.line_axis if shape.by_threads else axis(b, 0, b_transposes)
-    return axis(a, 1, a_transposes or a.dtype.itemsize == 2), b_axis
+    a_by_threads, b_by_threads = oriented(shape, shape.by_threads, False)
+    return (
+        a.line_axis if a_by_threads else axis(a, 1, a_transposes or a.dtype.itemsize == 2),
+        b.line_axis if b_by_threads else axis(b, 0, b_transposes),
+    )
 
 
 def repacks(problem: Problem, shape: KernelShape) -> tuple[int | None, int | None]:
@@ -135,14 +155,17 @@ def hopper_shapes(problem: Problem, promote: bool) -> tuple[HopperShape, ...]:
     a, b = problem.a, problem.b
     # For a and b: whether it lies aligned across K, and only so.
     across = bool(a.pitch(0) and not a.pitch(1)), bool(b.pitch(1) and not b.pitch(0))
-    is_unaligned = tma_axes(problem, HOPPER_16_BIT[0])[1] is None
-    by_threads = is_unaligned and b.line_axis is not None and not problem.is_stack
+    # And whether only threads can read it in place.
+    by_threads = tuple(
+        axis is None and each.line_axis is not None and not problem.is_stack
+        for each, axis in zip((a, b), tma_axes(problem, HOPPER_16_BIT[0]), strict=True)
+    )
     return _hopper_shapes(problem.formats, across, by_threads, promote)
 
 
 @functools.lru_cache(maxsize=1024)
 def _hopper_shapes(
-    formats: Problem, across: tuple[bool, bool], by_threads: bool, promote: bool
+    formats: Problem, across: tuple[bool, bool], by_threads: tuple[bool, ...], promote: bool
 ) -> tuple[HopperShape, ...]:
     fitted = (_fit(formats, shape, promote) for shape in _family(formats, across, by_threads))
     return tuple(dict.fromkeys(shape for shape in fitted if shape is not None))
@@ -152,8 +175,9 @@ def width_grain(problem: Problem, kernel: KernelShape) -> int:
     """By how much a kernel's tiles may differ in width for this problem; 0 if they may not."""
     if not isinstance(kernel, HopperShape) or not kernel.elastic:
         return 0
-    if problem.groups_rows and not kernel.swapped:
-        return kernel.widths[0]  # the output's descriptor clips rows, so it cannot clip columns
+    if problem.groups_rows:
+        # Their sizes are unknown, and the output's descriptor clips rows, and so not columns.
+        return _GROUPS_GRAIN if kernel.swapped else kernel.widths[0]
     is_along_lines = problem.out.inner_axis != kernel.swapped
     return max(WIDTH_GRAIN, is_along_lines * ALIGNMENT // problem.out.dtype.itemsize)
 
@@ -170,7 +194,9 @@ def served(problem: Problem, kernels: Iterable[KernelShape]) -> list[KernelShape
     return [shape for each in kernels for shape in every_width(each, width_grain(problem, each))]
 
 
-def _family(problem: Problem, across: tuple[bool, bool], by_threads: bool) -> list[HopperShape]:
+def _family(
+    problem: Problem, across: tuple[bool, bool], by_threads: tuple[bool, ...]
+) -> list[HopperShape]:
     a, b, itemsize = problem.a, problem.b, problem.itemsize
     if a.dtype.itemsize != b.dtype.itemsize:
         # Narrow tiles do best with one consumer. Wide ones take short steps, to keep four stages.
@@ -180,12 +206,13 @@ def _family(problem: Problem, across: tuple[bool, bool], by_threads: bool) -> li
             if shape.consumers == 1 or sum(shape.widths) > 64
         ]
     if itemsize == 2:
-        return [
+        family = [
             replace(shape, by_threads=True, depth=128, stages=6)
-            if by_threads and not shape.elastic
+            if by_threads[1] and not shape.elastic
             else shape
             for shape in HOPPER_16_BIT
         ]
+        return family + [shape for shape in HOPPER_BY_THREADS if by_threads[shape.swapped]]
     in_place = HOPPER_FP8 if itemsize == 1 else HOPPER_16_BIT
     family = [replace(shape, depth=shape.depth // max(itemsize // 2, 1)) for shape in in_place]
     for swapped in True, False:
@@ -212,8 +239,7 @@ def _fit(problem: Problem, shape: HopperShape, promote: bool) -> HopperShape | N
     registers = words // WARP_GROUP_THREADS
     if right.is_blocked and not right.one_scale:
         registers += shape.widths[0] // 4
-    stages = min(shape.stages, _PIPELINE_BYTES // stage_bytes(problem, shape))
-    stages -= stages % 2 * shape.by_threads
+    stages = min(shape.stages, MOST_STAGES, _PIPELINE_BYTES // stage_bytes(problem, shape))
     fits = registers <= _REGISTERS[shape.consumers] and stages >= 3
     return replace(shape, stages=stages) if fits else None
 

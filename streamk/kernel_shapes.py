@@ -61,6 +61,16 @@ class HopperShape:
         return (right, left, self.depth) if self.swapped else (left, right, self.depth)
 
     @property
+    def lanes(self) -> int:
+        """The copies of the consumers' code. Each finishes its own rows.
+
+        Code that runs once takes about 5 cycles an instruction, and more while an SM runs a second
+        copy. So two consumers are one lane of eight warps, unless they gain by drifting apart or
+        their blocks are too tall.
+        """
+        return 1 if self.elastic and (self.consumers, self.rows) == (2, 64) else self.consumers
+
+    @property
     def can_cluster(self) -> bool:
         """Smaller tiles serve products that device memory binds, where sharing gains nothing."""
         return self.tile[0] * self.tile[1] >= 48 * 64 and not (self.in_registers or self.by_threads)
@@ -84,7 +94,7 @@ class ReferenceShape:
 KernelShape = HopperShape | PortableShape | ReferenceShape
 
 # Chosen by a sweep, to lose least against a far larger family. With 16 or fewer for a dtype, all M
-# together need at most 16 kernels.
+# together need at most 16 kernels for aligned operands.
 HOPPER_16_BIT = (
     HopperShape(1, 64, (16,), 256, stages=5, swapped=True),
     HopperShape(1, 64, (32,), 128, stages=8, swapped=True),
@@ -102,6 +112,12 @@ HOPPER_16_BIT = (
             (2, 128, (32,) * 5, 4, 96),
         ]
     ),
+)
+# For an unaligned 16-bit operand, if the other has so few lines that it is read only once.
+HOPPER_BY_THREADS = tuple(
+    HopperShape(1, 64, widths, 128, stages, swapped, by_threads=True)
+    for swapped in (False, True)
+    for widths, stages in [((128,), 4), ((128, 32), 3), ((128, 64), 3)]
 )
 # A step is one promotion interval, and registers must hold the sum and its widest piece again.
 HOPPER_FP8 = (

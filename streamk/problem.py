@@ -86,6 +86,15 @@ class Matrix(NamedTuple):
         whole = self.shape[axis] * self.dtype.itemsize % ALIGNMENT == 0
         return axis if whole and self.pitch(axis) else None
 
+    @property
+    def run(self) -> int:
+        """The elements that one aligned access takes along its lines: a vector, a word or one."""
+        if self.vector_axis is not None:
+            return ALIGNMENT // self.dtype.itemsize
+        axis, word = self.inner_axis, 4 // self.dtype.itemsize
+        is_in_words = self.strides[1 - axis] % word == self.shape[axis] % word == 0
+        return word if self.aligned_start and is_in_words else 1
+
 
 class Scale(NamedTuple):
     """An operand's tensor of scales. A line is a row of A or a column of B."""
@@ -189,9 +198,11 @@ class Problem:
     def formats(self) -> "Problem":
         """All that kernel shapes and their prices depend on, as a problem of fixed sizes."""
         pitch = CACHE_LINE + ALIGNMENT * self.straddles
-        a, b = (Matrix(each.dtype, (2, 2), (pitch, 1)) for each in (self.a, self.b))
+        a = Matrix(self.a.dtype, (2, 2), (pitch, 1))
+        b = Matrix(self.b.dtype, (2, 2), (1, pitch))
         second_half = self.n * (self.halves - 1) % PROMOTION_INTERVAL
-        out = Matrix(self.out.dtype, (1, second_half), (0, 1), self.out.vector_axis is not None)
+        columns = PROMOTION_INTERVAL + second_half
+        out = Matrix(self.out.dtype, (2, columns), (2 * PROMOTION_INTERVAL + self.out.run, 1))
         scale_a, scale_b = [
             each and Scale(each.lines, each.blocked, (0, 0))
             for each in (self.scale_a, self.scale_b)

@@ -94,7 +94,8 @@ def choices(
         yield options.policy, options.splits
     else:
         yield "data_parallel", None
-        if ragged:
+        # The last of several waves of groups is not known, and `grouping` decides on it.
+        if ragged and not (space.ends and space.tiles > workers):
             yield from ((_equal_parts(space, workers), count) for count in parts)
             streaming = [name for name in POLICIES if name not in ("data_parallel", "split_k")]
             yield from ((name, None) for name in (["hybrid_one_tile"] if space.ends else streaming))

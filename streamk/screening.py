@@ -72,16 +72,22 @@ def screened(
     device = moved / gpu.bandwidth * FITTED.memory_slowdown
     chip = norm(FITTED.chip_corner, steps * t.power, steps * t.l2, device)
 
-    def lasting(busiest: Any) -> Any:
-        return t.start + norm(FITTED.chip_corner, busiest * t.step + (waves - 1) * t.store, chip)
+    def lasting(busiest: Any, busy: Any) -> Any:
+        return (
+            t.start
+            + cost.setting_up(busy, gpu, FITTED)
+            + norm(FITTED.chip_corner, busiest * t.step + (waves - 1) * t.store, chip)
+        )
 
-    times: Any = lasting(waves * depth) if free.keeps_tiles_whole else np.inf
+    times: Any = (
+        lasting(waves * depth, np.minimum(tiles, t.workers)) if free.keeps_tiles_whole else np.inf
+    )
     if free.cuts:
         # Few tiles are cut into equal parts. Others stream, and their workers leave step.
         parts = np.floor(t.workers / tiles)
         busiest = np.where(parts > 1, np.ceil(depth / parts.clip(1)), np.ceil(steps / t.workers))
         partials = np.where(parts > 1, (parts - 1) * tiles, t.workers)
-        times = np.minimum(times, lasting(busiest) + t.cut + partials * t.partial)
+        times = np.minimum(times, lasting(busiest, t.workers) + t.cut + partials * t.partial)
     if problem.may_copy:
         times = (
             times

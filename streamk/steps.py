@@ -7,7 +7,7 @@ from . import fitting
 from .constants import Constants
 from .gpus import Gpu
 from .kernel_shapes import HopperShape, KernelShape
-from .problem import Problem
+from .problem import ALIGNMENT, Problem
 from .schedulers.clusters import Cluster
 
 
@@ -29,17 +29,26 @@ def price_step(
     tensor = tile_m * columns * tile_k * problem.itemsize / gpu.sm_rate * _reread_factor(shape, c)
     tensor *= c.promoted_slowdown if promotes else 1
     threads = issuing = shared = 0.0
+    stages = shape.stages
+    first = (a_mb + b_mb) * c.first_per_mb + c.cluster_start * math.log2(cluster.size)
     if isinstance(shape, HopperShape):
         left, right = fitting.sides(problem, shape)
-        shared = (_read_bytes(problem, shape) / 1e6 + a_mb + b_mb) * c.shared_per_mb
-        issuing = c.load_issue * _loads(problem, shape, cluster)
+        stages = fitting.count_stages(problem, shape, cluster)
+        shared = (
+            _read_bytes(problem, shape) / 1e6 + (a_mb + b_mb) * c.shared_writes
+        ) * c.shared_per_mb
+        issuing = c.load_step + c.load_issue * _loads(problem, shape, cluster)
+        first += (shape.lanes - 1) * c.lane_start
+        tensor *= c.three_consumers if shape.consumers == 3 else 1
         if right.is_blocked and not right.one_scale:
             tensor += tile_m * columns * 4 / 1e6 * c.scaling_per_mb
         # Consumers work side by side, and those that wait for each wgmma feel its latency.
         if promotes:
             threads = c.promoted_step + tensor / shape.consumers * c.promoted_alone
         if shape.by_threads:
-            threads += b_mb * c.by_threads_per_mb
+            left_mb = fitting.oriented(shape, a_mb, b_mb)[0]
+            threads += left_mb * c.by_threads_per_mb + shared * c.by_threads_shared
+            first += c.by_threads_start
         if shape.in_registers:
             left_mb = shape.rows * left.halves * tile_k * problem.itemsize / 1e6
             threads += c.registers_step + left_mb * c.registers_per_mb
@@ -47,15 +56,14 @@ def price_step(
     down, across = map(math.log2, cluster)
     loaded = a_mb * c.shared_load**across + b_mb * c.shared_load**down
     load = loaded * (1 + c.straddling * problem.straddles) * c.load_per_mb
-    latency = c.load_latency / (shape.stages - 1)
+    latency = c.load_latency / (stages - 1)
     limits = tensor * c.tensor_slowdown, threads, load, latency, issuing, shared
     time = (c.step + norm(c.sm_corner, *limits)) * c.cluster_slowdown ** (down + across)
     time *= c.both_shared if down and across else 1
     store = c.unit + tile_m * tile_n * problem.out.dtype.itemsize / 1e6 * c.store_per_mb
     store += c.clipped_store * (tile_n % 64 > 0)
-    store *= 1 if problem.out.aligned_start else c.unaligned_store
-    first = (a_mb + b_mb) * c.first_per_mb + c.cluster_start * (down + across)
-    first += c.by_threads_start * (isinstance(shape, HopperShape) and shape.by_threads)
+    run_bytes = problem.out.run * problem.out.dtype.itemsize
+    store *= 1 if run_bytes == ALIGNMENT else c.word_store if run_bytes == 4 else c.unaligned_store
     return Step(tensor, time, first, store, (a_mb, b_mb))
 
 

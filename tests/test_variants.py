@@ -41,7 +41,13 @@ from streamk import direct, dtypes, fitting, formulas, gpus, planner, views
 from streamk.arguments import Call, read_call
 from streamk.calls import plan_with_inputs
 from streamk.checks import checked_problem
-from streamk.kernel_shapes import HOPPER_16_BIT, HOPPER_FP8, HOPPER_IN_REGISTERS, PORTABLE
+from streamk.kernel_shapes import (
+    HOPPER_16_BIT,
+    HOPPER_BY_THREADS,
+    HOPPER_FP8,
+    HOPPER_IN_REGISTERS,
+    PORTABLE,
+)
 from streamk.options import Options
 from streamk.problem import Matrix, Problem, Scale
 from streamk.schedulers import policies
@@ -75,6 +81,7 @@ COMMON = {
 FAMILIES = [
     ("hopper", HOPPER_16_BIT, {"dtypes": ["fp16", "bf16", "fp32"], "layouts": LAYOUTS}),
     ("hopper", HOPPER_16_BIT[:4], {"dtypes": ["bf16"], "layouts": ["Rr", "rc"]}),
+    ("hopper", HOPPER_BY_THREADS, {"dtypes": ["bf16", "fp16"], "layouts": ["rc", "cr"]}),
     ("hopper", HOPPER_FP8, {"dtypes": FP8_PAIRS, "layouts": ["RC"], "fast_accum": [False, True]}),
     (
         "hopper",
@@ -137,7 +144,8 @@ def fitted(name, case, problem, promote):
 
     def outline(each):
         swapped = each.swapped and not each.in_registers
-        return each.consumers, each.rows, sum(each.widths), each.in_registers, swapped
+        wide_threads = each.by_threads and each.width > 64
+        return each.consumers, each.rows, sum(each.widths), each.in_registers, swapped, wide_threads
 
     shapes = fitting.hopper_shapes(problem, promote)
     return next((each for each in shapes if outline(each) == outline(shape)), None)
@@ -275,26 +283,31 @@ def test_stacks(kind, name, third):
 
 def test_only_our_ptx_is_rewritten_and_an_unknown_form_raises():
     load = "cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes"
-    known = f".entry streamk_hopper(\n)\n{{\n@%p1 {load} [%r1], [%rd1, {{%r2, %r3}}], [%r4];\n}}"
-    assert "prefetch.tensor.2d.L2.global [%rd1, {%r2, %r3}];" in assembly.rewrite(known)
+    barriers = (
+        "@%p1 mbarrier.init.shared::cta.b64 [%r4], 2;\n"
+        "@%p1 mbarrier.arrive.expect_tx.shared::cta.b64 _, [%r4], 64;\n"
+    )
+    body = f"{barriers}@%p1 {load} [%r1], [%rd1, {{%r2, %r3}}], [%r4];"
+    known = f".entry streamk_hopper(\n)\n{{\n{body}\n}}"
+    assert "prefetch.tensor.2d.L2.global [%rd1, {%r2, %r3}];" in assembly.rewrite(known, 4)
     other = known.replace("streamk_hopper", "their_kernel")
-    assert assembly.rewrite(other) == other
+    assert assembly.rewrite(other, 4) == other
     with pytest.raises(RuntimeError, match="does not know"):
-        assembly.rewrite(known.replace("[%r4];", "[%r4], %rd2;"))
+        assembly.rewrite(known.replace("[%r4];", "[%r4], %rd2;"), 4)
 
 
 def test_pieces_merge_into_a_wgmma_for_each_width_and_an_unknown_form_raises():
-    def wgmma(width, sums, right):
+    def wgmma(width, sums, operands):
         name = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16"
-        return f"{name} {{{','.join(f'%r{i}' for i in sums)}}}, %rd1, {right}, 1;"
+        return f"{name} {{{','.join(f'%r{i}' for i in sums)}}}, {operands}, 1;"
 
-    first, second = wgmma(8, range(4), "%rd2"), wgmma(8, range(4, 8), "%rd3")
+    first, second = wgmma(8, range(4), "%rd1, %rd2"), wgmma(8, range(4, 8), "%rd1, %rd3")
     marked = f"streamk_merge 2, 0, 8;\n{first}\n{second}\nstreamk_merged;"
     loop = f"\n$L__BB0_1:\n{marked}\n@%p1 bra $L__BB0_1;\n"
     merged = merging.rewrite(loop)
-    assert first in merged
-    assert wgmma(16, range(8), "%rd2") in merged
-    assert second not in merged
+    assert wgmma(8, range(4), "left, right") in merged
+    assert wgmma(16, range(8), "left, right") in merged
+    assert merged.count("{right_low, right_high}, %rd2;") == merged.count("mma_async") == 2
     for between in "mov.b32 %r9, %r0;", "$L__BB0_2:":
         with pytest.raises(RuntimeError, match="does not know"):
             merging.rewrite(loop.replace(second, f"{between}\n{second}"))
@@ -313,7 +326,9 @@ def test_repack(kernel_device, dtype, layout, axis):
     for operands in (source,), (other, source):
         matrices = [matrix._replace(shape=tuple(each.shape)) for each in operands]
         axes = [1 - axis, axis][-len(operands) :]
-        copies = repack.Repack(matrices, axes, gpus.H100, source.device)(0, *operands)
+        copying = repack.Repack(matrices, axes, gpus.H100, source.device)
+        copies = [source.new_empty(size // dtype.itemsize) for size in copying.copy_bytes]
+        copying.bind(0, *([each.data_ptr() for each in side] for side in (operands, copies)))()
         for copy, given, layout, inner in zip(copies, operands, matrices, axes, strict=True):
             copy = copy.as_strided(given.shape, layout.repacked(inner).strides)
             assert torch.equal(copy.float(), given.float())

@@ -50,7 +50,9 @@ SWEPT = [
 BOUNDS = {
     "tensor_slowdown": (1, 2),
     "memory_slowdown": (1, 2),
-    "l2_in_step": (0.3, 1.5),
+    "l2_in_step": (0.7, 1.5),
+    "three_consumers": (1, 1.2),
+    "shared_writes": (0.2, 1),
     "l2_out_of_step": (0.3, 2.5),
     "load_per_mb": (3, 20),
     "load_latency": (0.2, 2),

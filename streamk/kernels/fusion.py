@@ -98,6 +98,11 @@ class Fusion:
         return self.a.per_block or self.b.per_block
 
     @property
+    def has_lone_factor(self) -> bool:
+        """Whether applying the product's factor takes a multiplication of its own."""
+        return not (self.a.per_line or self.b.per_line or self.bias)
+
+    @property
     def types(self) -> Fused:
         def lines(element: str) -> Lines:
             return Lines(f"*{element}", "i64", "i64", "i64" if self.stacked else ())

@@ -47,7 +47,8 @@ def _copy_block(source, target, block, copy: tl.constexpr):
         rows, columns = corner[0] + rows, corner[1] + columns
         at, inside = locate(source, rows, columns, *given, copy.source_axis)
         to, kept = locate(target, rows, columns, *made, 1)
-    tl.store(to, tl.load(at, mask=inside, other=0), mask=kept)
+    # L2 had better keep the copy than the source.
+    tl.store(to, tl.load(at, mask=inside, other=0, eviction_policy="evict_first"), mask=kept)
 
 
 @dataclass(frozen=True)
@@ -118,11 +119,3 @@ class Repack:
         for number, source, target in self._jobs:
             arguments += operands[number], *source, copies[number], *target
         return self._bind(1, sum(self._blocks), stream, *arguments, self._blocks[0])
-
-    def __call__(self, stream: int, *operands: torch.Tensor) -> list[torch.Tensor]:
-        results = [
-            each.new_empty(size // each.itemsize) if size else each
-            for each, size in zip(operands, self.copy_bytes, strict=True)
-        ]
-        self.bind(stream, *([each.data_ptr() for each in side] for side in (operands, results)))()
-        return results

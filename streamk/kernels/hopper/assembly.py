@@ -14,6 +14,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ...fitting import MOST_STAGES
 from . import merging
 
 # The modes of a TMA load: into the worker's own pipeline, into its sharers' too, or only into L2.
@@ -30,74 +31,73 @@ class _Rewrite(NamedTuple):
 _LOAD = _Rewrite(
     r"cp\.async\.bulk\S+mbarrier",
     r"@(%p\d+) cp\.async\.bulk\.(tensor\.\dd)\.shared::\w+(\.global\S+) "
-    r"(\S+), (\[[^\]]+\]), (\S+);",
+    r"\[([^\]]+)\], (\[[^\]]+\]), (\S+);",
     r"""{
 .reg .pred alone, multicast, ahead;
 .reg .b16 sharers;
+.reg .b32 block;
+add.s32 block, \4, streamk_offset;
 cvt.u16.u32 sharers, streamk_sharers;
 setp.eq.and.u32 alone, streamk_mode, 0, \1;
 setp.eq.and.u32 multicast, streamk_mode, 1, \1;
 setp.eq.and.u32 ahead, streamk_mode, 2, \1;
-@alone cp.async.bulk.\2.shared::cluster\3 \4, \5, \6;
-@multicast cp.async.bulk.\2.shared::cluster\3.multicast::cluster \4, \5, \6, sharers;
+@alone cp.async.bulk.\2.shared::cluster\3 [block], \5, \6;
+@multicast cp.async.bulk.\2.shared::cluster\3.multicast::cluster [block], \5, \6, sharers;
 @ahead cp.async.bulk.prefetch.\2.L2.global \5;
 }""",
 )
-# A barrier's count is multiplied by the mode.
+# One stands for a row of barriers, whose count the mode multiplies. An elected thread gets the
+# shortest code, and each row has a warp of its own.
 _INIT = _Rewrite(
     r"mbarrier\.init",
-    r"@(%p\d+) (mbarrier\.init\S+ \[[^\]]+\]), (\d+);",
+    r"@%p\d+ (mbarrier\.init\S+) \[([^\]]+)\], (\d+);",
     r"""{
-.reg .b32 count;
+.reg .pred own;
+.reg .b32 warp, first, count;
+shr.u32 warp, streamk_thread, 5;
+setp.eq.u32 own, warp, streamk_warp;
+@!own bra.uni initialised;
+elect.sync _|own, -1;
+@!own bra initialised;
+add.s32 first, \2, 0;
 mul.lo.u32 count, streamk_mode, \3;
-@\1 \2, count;
+"""
+    + "".join(f"\\1 [first+{8 * stage}], count;\n" for stage in range(MOST_STAGES))
+    + """fence.mbarrier_init.release.cluster;
+initialised:
 }""",
 )
-# A consumer arrives at the barriers of the rest of its cluster too.
+# If the mode is set, each consumer arrives at every worker of its cluster, with a thread for each.
 _ARRIVE = _Rewrite(
     r"mbarrier\.arrive\.(?!expect_tx|noinc)",
-    r"@(%p\d+) mbarrier\.arrive\.shared::cta\.b64 _, \[(%r\d+)\];",
-    r"""\g<0>
-{
-.reg .pred two, four;
-.reg .b32 far;
-setp.gt.and.u32 two, streamk_size, 1, \1;
-setp.gt.and.u32 four, streamk_size, 2, \1;
-"""
-    + "".join(
-        f"""xor.b32 far, streamk_rank, {other};
-mapa.shared::cluster.u32 far, \\2, far;
-@{when} mbarrier.arrive.shared::cluster.b64 _, [far];
-"""
-        for other, when in [(1, "two"), (2, "four"), (3, "four")]
-    )
-    + "}",
-)
-# A barrier expects fewer bytes than Gluon's constant says.
-_EXPECT = _Rewrite(
-    r"mbarrier\.arrive\.expect_tx",
-    r"@(%p\d+) (mbarrier\.arrive\.expect_tx\S+ _, \[[^\]]+\]), (\d+);",
+    r"@%p\d+ mbarrier\.arrive\.shared::cta\.b64 _, \[(%r\d+)\];",
     r"""{
-.reg .b32 bytes;
-sub.s32 bytes, \3, streamk_fewer;
-@\1 \2, bytes;
+.reg .pred arrives;
+.reg .b32 far;
+setp.ne.and.u32 arrives, streamk_mode, 0, streamk_is_envoy;
+mapa.shared::cluster.u32 far, \1, streamk_rank;
+@arrives mbarrier.arrive.shared::cluster.b64 _, [far];
 }""",
 )
-# One thread initialises every barrier, and Triton 3.6 has the others wait for it each time.
-_INITS = re.compile(r"mbarrier\.init.*mbarrier\.init", re.DOTALL)
-_BARRIER = re.compile(r"bar\.sync\s+0, 128;")
+# A barrier expects the bytes in the register, and not Gluon's constant.
+_EXPECT = _Rewrite(
+    r"mbarrier\.arrive\.expect_tx",
+    r"(@%p\d+ mbarrier\.arrive\.expect_tx\S+ _, \[[^\]]+\]), \d+;",
+    r"\1, streamk_bytes;",
+)
 _ENTRY = re.compile(r"\.entry streamk_hopper\(.*?\n\{", re.DOTALL)
 _DESCRIPTOR = re.compile(r"\.param \.align \d+ \.b8 (\w+)\[128\]")
 _AT_ENTRY = """
-.reg .b32 streamk_mode, streamk_fewer, streamk_choice;
-.reg .b32 streamk_size, streamk_rank, streamk_sharers, streamk_thread;
+.reg .b32 streamk_mode, streamk_bytes, streamk_choice, streamk_offset;
+.reg .b32 streamk_size, streamk_rank, streamk_sharers, streamk_thread, streamk_warp;
 .reg .b64 streamk_at;
-.reg .pred streamk_chosen;
+.reg .pred streamk_chosen, streamk_is_envoy;
 mov.u32 streamk_thread, %tid.x;
+mov.u32 streamk_offset, 0;
 """
-# Otherwise the first copy through a descriptor waits for it to come from memory. The first warp has
-# the barriers to see to.
-_PREFETCHES = """setp.ne.u32 streamk_chosen, streamk_thread, 32;
+# Otherwise the first copy through a descriptor waits for it to come from memory. The warp that
+# does it would only wait for its role.
+_PREFETCHES = """setp.ne.u32 streamk_chosen, streamk_thread, {};
 @streamk_chosen bra streamk_prefetched;
 {}streamk_prefetched:
 """
@@ -105,11 +105,12 @@ _FOR_DESCRIPTOR = """mov.b64 streamk_at, {};
 cvta.param.u64 streamk_at, streamk_at;
 prefetch.tensormap [streamk_at];
 """
-# A cluster's barrier counts every thread, and Triton parks all but the first 128 from the start.
+# A cluster's barrier counts every thread, and Triton parks all but the first lane's from the start.
 _FOR_CLUSTERS = """mov.u32 streamk_size, %cluster_nctarank;
-mov.u32 streamk_rank, %cluster_ctarank;
+and.b32 streamk_rank, streamk_thread, 127;
+setp.lt.u32 streamk_is_envoy, streamk_rank, streamk_size;
 setp.ne.u32 streamk_chosen, streamk_size, 1;
-setp.ge.and.u32 streamk_chosen, streamk_thread, 128, streamk_chosen;
+setp.ge.and.u32 streamk_chosen, streamk_thread, {}, streamk_chosen;
 @streamk_chosen barrier.cluster.arrive.relaxed.aligned;
 """
 
@@ -123,13 +124,14 @@ def mark_loads(mode: gl.constexpr):
     gl.inline_asm_elementwise(_SETTING[mode], "=r", [], gl.int32, is_pure=False, pack=1)
 
 
-def rewrite(ptx: str) -> str:
+def rewrite(ptx: str, warps: int) -> str:
+    """`warps` are those that Triton starts the kernel's own code on."""
     if not (entry := _ENTRY.search(ptx)):
         return ptx
-    can_cluster = "streamk_size" in ptx
+    # An elastic shape's consumers arrive in the same way, since two of them may be one lane.
+    can_cluster = "streamk_size" in ptx or "streamk_offset" in ptx
     body = merging.rewrite(ptx[entry.end() :])
-    body = _INITS.sub(lambda inits: _BARRIER.sub("", inits[0]), body)
-    rewrites = [_LOAD, *[_INIT, _ARRIVE] * can_cluster, *[_EXPECT] * ("streamk_fewer" in ptx)]
+    rewrites = [_LOAD, _INIT, _EXPECT, *[_ARRIVE] * can_cluster]
     for kind, form, replacement in rewrites:
         present = len(re.findall(kind, body))
         body, replaced = re.subn(form, replacement, body)
@@ -139,8 +141,8 @@ def rewrite(ptx: str) -> str:
     return (
         ptx[: entry.end()]
         + _AT_ENTRY
-        + _FOR_CLUSTERS * can_cluster
-        + _PREFETCHES.format(prefetches)
+        + _FOR_CLUSTERS.format(32 * warps) * can_cluster
+        + _PREFETCHES.format(32 * warps, prefetches)
         + body
     )
 
@@ -149,7 +151,7 @@ def install() -> None:
     make_ptx = CUDABackend.make_ptx
 
     @functools.wraps(make_ptx)
-    def rewriting(*arguments: Any, **keywords: Any) -> str:
-        return rewrite(make_ptx(*arguments, **keywords))
+    def rewriting(backend: Any, source: str, metadata: Any, options: Any, *rest: Any) -> str:
+        return rewrite(make_ptx(backend, source, metadata, options, *rest), options.num_warps)
 
     CUDABackend.make_ptx = rewriting

@@ -13,12 +13,15 @@ from ..build import Loaded
 from ..strided import strided_arguments
 from .addressing import Addressing
 from .dialect import encode_descriptor
-from .producers import Loading
-from .variant import Variant
+from .pipeline import Loading
+from .variant import Side, Variant
 
 # CU_TENSOR_MAP_DATA_TYPE_TFLOAT32: TMA rounds to nearest, where wgmma would truncate.
 _ROUND_TO_TF32 = {"elem_type": 11}
+# What a launch keeps when it gives up stages for the output's buffers.
+_FEWEST_STAGES = 4
 
+_Operand = tuple[Matrix, int | None]  # and the axis along which its lines run
 _Encoder = Callable[[int], tuple[object, ...]]
 
 
@@ -27,42 +30,70 @@ class Arguments:
         shape, problem = plan.kernel_shape, plan.repacked
         assert isinstance(shape, HopperShape)
         self._swapped = shape.swapped
-        down, size = plan.cluster.down, plan.cluster.size
-        bits = fitting.oriented(shape, size - down, down - 1)
-        self._loading = Loading(size, *bits, fitting.steps_ahead(problem, shape), shape.width)
+        self._loading = _loading_of(plan, variant)
         self._strided_out = strided_arguments(problem.out, problem.is_stack)
+        # The compiler lists the descriptors in the order of the kernel's parameters.
+        maps = iter(loaded.tensor_maps)
+        rounding = _ROUND_TO_TF32 if plan.uses_tf32 else {}
         a_axis, b_axis = fitting.tma_axes(problem, shape)
         left, right = fitting.oriented(shape, (problem.a, a_axis), (problem.b, b_axis))
-        first_right = int(not shape.by_threads)
-        count = first_right + len(shape.widths) // variant.run
-        first_out = count + bool(variant.left.strip_rows or variant.right.strip_rows)
-        operands = [
-            each | _ROUND_TO_TF32 if plan.uses_tf32 else each for each in loaded.tensor_maps
-        ]
-        rights = operands[first_right:count]
-        if shape.elastic and variant.right.k_major:
-            rights = [_with_lines(each, shape.width) for each in rights]
-        self._left = _encoder(*left, variant.left.addressing, operands[:first_right])
+        lefts, rights = fitting.oriented(shape, problem.m, problem.n)
+
+        def encoder(operand: _Operand, side: Side, blocks: tuple[int, ...], lines: int) -> _Encoder:
+            boxes = _boxes(blocks, lines, side)
+            own = [next(maps) | rounding for _ in boxes]
+            sized = list(map(_with_lines, own, boxes)) if side.k_major else own
+            return _encoder(*operand, side.addressing, sized)
+
         if shape.by_threads:
-            self._left = lambda address: (address, *strided_arguments(problem.b))
-        self._right = _encoder(*right, variant.right.addressing, rights)
-        self._strips_left = variant.left.strip_rows > 0
-        stripped, side = (left, variant.left) if self._strips_left else (right, variant.right)
-        self._strips = _encoder(*stripped, side.addressing, operands[count:first_out])
-        out_maps = loaded.tensor_maps[first_out:]
-        self._out = _encoder(problem.out, problem.out.inner_axis, variant.out, out_maps)
+            turned = strided_arguments(problem.b if shape.swapped else problem.a.transposed)
+            self._left: _Encoder = lambda address: (address, *turned)
+        else:
+            self._left = encoder(left, variant.left, (shape.rows,), lefts)
+        self._right = encoder(right, variant.right, shape.wgmmas, rights)
+        stores = variant.stores
+        self._out = _encoder(problem.out, stores.axis, stores.addressing, list(maps))
 
     def __call__(self, a: int, b: int, out: int) -> tuple[object, ...]:
         left, right = (b, a) if self._swapped else (a, b)
-        operands = _encoded(self._left, left) + _encoded(self._right, right)
         return (
-            *operands,
-            *_encoded(self._strips, left if self._strips_left else right),
+            *_encoded(self._left, left),
+            *_encoded(self._right, right),
             *_encoded(self._out, out),
             *self._loading,
             out,
             *self._strided_out,
         )
+
+
+def _loading_of(plan: Plan, variant: Variant) -> Loading:
+    shape, problem, space = plan.kernel_shape, plan.repacked, plan.schedule.space
+    assert isinstance(shape, HopperShape)
+    pitch, stores = fitting.stage_pitch(problem, shape), variant.stores
+    stages = fitting.count_stages(problem, shape, plan.cluster)
+    if space.tiles > plan.workers and stores.by_tma:
+        # A tile that is staged whole leaves during the next one's main loop.
+        room = fitting.USABLE_SHARED_BYTES - shape.width * stores.column_bytes
+        stages = min(stages, max(room // pitch, _FEWEST_STAGES))
+    down, size = plan.cluster.down, plan.cluster.size
+    return Loading(
+        size,
+        *fitting.oriented(shape, size - down, down - 1),
+        fitting.steps_ahead(problem, shape),
+        shape.width,
+        stages,
+        stores.buffers_within(fitting.USABLE_SHARED_BYTES - stages * pitch),
+        unloaded=fitting.stage_bytes(problem, shape) - pitch,
+    )
+
+
+def _boxes(blocks: tuple[int, ...], lines: int, side: Side) -> list[int]:
+    """The lines that each descriptor copies, if such blocks repeat along an operand's `lines`."""
+    boxes, rest = [], lines % sum(blocks)
+    for block in blocks:
+        boxes += [block, rest if 0 < rest < block else block][: 1 + side.stops_at_edge]
+        rest -= block
+    return boxes
 
 
 def _with_lines(tensor_map: dict[str, Any], lines: int) -> dict[str, Any]:

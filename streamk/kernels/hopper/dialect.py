@@ -13,6 +13,8 @@ tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
 copy_async = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+_SHARED = gl.shared_memory_descriptor
+reinterpret = getattr(_SHARED, "reinterpret", None) or _SHARED._reinterpret
 
 _UNUSED = (None,) * (len(inspect.signature(driver.make_tensordesc_arg).parameters) - 2)
 

@@ -3,6 +3,10 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ...kernel_shapes import WIDTH_GRAIN
+
+_GRAIN = gl.constexpr(WIDTH_GRAIN)
+
 
 @gluon.jit
 def flatten(piece):
@@ -30,10 +34,10 @@ def slot_places(flats, lines, lane: gl.constexpr, variant: gl.constexpr):
     """Where the first `lines` columns of a consumer's flattened pieces lie in a slot."""
     places = ()
     for i in gl.static_range(len(flats)):
-        start = lane * variant.lane_size + variant.shape.rows * variant.piece_start(i)
+        start = lane * variant.lane_size + variant.lane_rows * variant.piece_start(i)
         index = gl.arange(0, flats[i].shape[0], layout=flats[i].type.layout)
-        columns = (lines + 7) // 8 * 8 - variant.piece_start(i) % variant.width
-        places += ((start + index, index < columns * variant.shape.rows),)
+        columns = (lines + _GRAIN - 1) // _GRAIN * _GRAIN - variant.piece_start(i) % variant.width
+        places += ((start + index, index < columns * variant.lane_rows),)
     return places
 
 
@@ -42,7 +46,7 @@ def slice_places(flats, column, lane: gl.constexpr, variant: gl.constexpr):
     """Likewise for the flattened slice that begins at `column`, in each half."""
     places = ()
     for half in gl.static_range(len(flats)):
-        start = lane * variant.lane_size + variant.shape.rows * (half * variant.width + column)
+        start = lane * variant.lane_size + variant.lane_rows * (half * variant.width + column)
         index = gl.arange(0, flats[half].shape[0], layout=flats[half].type.layout)
         places += ((start + index, True),)
     return places
@@ -79,9 +83,9 @@ def interleaved_rows(places):
 
 
 @gluon.jit
-def line_by_line(count: gl.constexpr, length: gl.constexpr, run: gl.constexpr):
+def line_by_line(count: gl.constexpr, length: gl.constexpr, run: gl.constexpr, warps: gl.constexpr):
     """The lines and places of a block, dealt so that a warp takes neighbouring runs of places."""
     along: gl.constexpr = length // run if length < 32 * run else 32
-    layout: gl.constexpr = gl.BlockedLayout([1, run], [32 // along, along], [4, 1], [1, 0])
+    layout: gl.constexpr = gl.BlockedLayout([1, run], [32 // along, along], [warps, 1], [1, 0])
     lines = gl.arange(0, count, layout=gl.SliceLayout(1, layout))
     return lines[:, None], gl.arange(0, length, layout=gl.SliceLayout(0, layout))[None, :]

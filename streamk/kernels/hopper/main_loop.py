@@ -12,7 +12,15 @@ from ..formats import widen
 from .dialect import wait_for_mma
 from .fragments import deinterleave, interleave
 from .merging import begin_merge, choose_width, end_merge
-from .pipeline import advance, left_block, right_block
+from .pipeline import (
+    advance,
+    count_stages,
+    enter_stage,
+    lanes_block,
+    left_block,
+    release,
+    right_block,
+)
 
 
 @gluon.jit
@@ -38,8 +46,10 @@ def zeros(variant: gl.constexpr):
 
 @gluon.jit
 def zero_piece(width: gl.constexpr, variant: gl.constexpr):
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, variant.mma_depth])
-    return gl.zeros([variant.shape.rows, width], gl.float32, layout)
+    layout: gl.constexpr = gl.NVMMADistributedLayout(
+        [3, 0], [variant.lane_warps, 1], [16, width, variant.mma_depth]
+    )
+    return gl.zeros([variant.lane_rows, width], gl.float32, layout)
 
 
 @gluon.jit
@@ -49,6 +59,7 @@ def _chained(unit, lines, pipeline, cursor, lane: gl.constexpr, variant: gl.cons
     if variant.shape.elastic:
         choose_width(lines)
     for k in range(unit.depth_begin, unit.depth_end, variant.shape.depth):
+        enter_stage(pipeline, cursor, variant)
         lefts = _take_lefts(pipeline, cursor, True, lane, variant)
         pairs = _pairs(lefts, pipeline, cursor, variant)
         issued = ()
@@ -62,10 +73,10 @@ def _chained(unit, lines, pipeline, cursor, lane: gl.constexpr, variant: gl.cons
                 end_merge()
         values = wait_for_mma(len(issued) // variant.run, issued)
         tokens = [hopper.warpgroup_mma_init(value) for value in values]
-        mbarrier.arrive(_previous_empty(pipeline, cursor, variant), pred=k > unit.depth_begin)
-        cursor = advance(cursor, variant)
+        release(pipeline, _previous(pipeline, cursor, variant), k > unit.depth_begin, variant)
+        cursor = advance(pipeline, cursor, variant)
     sums = wait_for_mma(0, tokens)
-    mbarrier.arrive(_previous_empty(pipeline, cursor, variant))
+    release(pipeline, _previous(pipeline, cursor, variant), True, variant)
     return sums, cursor
 
 
@@ -82,12 +93,12 @@ def _chained_from_registers(unit, pipeline, cursor, lane: gl.constexpr, variant:
     for k in range(unit.depth_begin, unit.depth_end, variant.shape.depth):
         lefts = ahead if variant.reads_ahead else _take_lefts(pipeline, cursor, True, lane, variant)
         issued = _issue(_pairs(lefts, pipeline, cursor, variant), sums)
-        cursor = advance(cursor, variant)
+        cursor = advance(pipeline, cursor, variant)
         if variant.reads_ahead:
             more = k + variant.shape.depth < unit.depth_end
             ahead = _take_lefts(pipeline, cursor, more, lane, variant)
         sums = wait_for_mma(0, issued)
-        mbarrier.arrive(_previous_empty(pipeline, cursor, variant))
+        release(pipeline, _previous(pipeline, cursor, variant), True, variant)
     return sums, cursor
 
 
@@ -100,10 +111,10 @@ def _issue(pairs, sums):
 
 
 @gluon.jit
-def _previous_empty(pipeline, cursor, variant: gl.constexpr):
+def _previous(pipeline, cursor, variant: gl.constexpr):
     # Derived, not carried: Triton 3.6 does not carry `previous = cursor.stage` round a loop that
     # it enters with that same value.
-    return pipeline.empty.index(gl.where(cursor.stage == 0, variant.shape.stages, cursor.stage) - 1)
+    return gl.where(cursor.stage == 0, count_stages(pipeline, variant), cursor.stage) - 1
 
 
 @gluon.jit
@@ -124,7 +135,7 @@ def _promoted(unit, pipeline, cursor, lane: gl.constexpr, variant: gl.constexpr)
             scale = _block_scales(pipeline, cursor, lane, j, fresh, variant)
             product = hopper.warpgroup_mma_wait(0, (token,))
             if j == len(pairs) - 1:
-                mbarrier.arrive(pipeline.empty.index(cursor.stage))
+                release(pipeline, cursor.stage, True, variant)
             if variant.fusion.has_block_scales:
                 total = gl.fma(product, scale, sums[j])
             else:
@@ -136,7 +147,7 @@ def _promoted(unit, pipeline, cursor, lane: gl.constexpr, variant: gl.constexpr)
                 mbarrier.wait(pipeline.full.index(cursor.stage), cursor.phase)
             added += (total,)
         sums = added
-        cursor = advance(cursor, variant)
+        cursor = advance(pipeline, cursor, variant)
     return sums, cursor
 
 
@@ -164,7 +175,7 @@ def _take_lefts(pipeline, cursor, wait, lane: gl.constexpr, variant: gl.constexp
     mbarrier.wait(pipeline.full.index(cursor.stage), cursor.phase, wait)
     lefts = ()
     for half in gl.static_range(variant.left.halves):
-        left = left_block(pipeline.left, cursor, lane, half, variant)
+        left = lanes_block(pipeline, cursor, lane, half, variant)
         if not variant.left.k_major:
             left = left.permute((1, 0))
         if variant.shape.in_registers:

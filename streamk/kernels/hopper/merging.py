@@ -13,15 +13,21 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...kernel_shapes import WIDTH_GRAIN
-from .registers import set_register
+from .instructions import set_register
 
 _GRAIN = gl.constexpr(WIDTH_GRAIN)
 _COARSE = 32
 _MARKED = re.compile(r"streamk_merge (\d+), (\d+), (\d+);(.*?)streamk_merged;", re.DOTALL)
 _WGMMA = re.compile(r"(wgmma\.mma_async\S+?n)(\d+)(k\S+) \{([^}]+)\}, (%rd\d+), (%rd\d+), ([^;]+);")
 _FENCE_OR_COMMIT = re.compile(r"wgmma\.(fence|commit_group)\.sync\.aligned;")
-# Bits 16 to 29 of a descriptor hold the distance between pieces whose lines run across K.
-_SPREAD = ".reg .b64 right; and.b64 right, {}, 0xffffffffc000ffff; or.b64 right, right, {};"
+# A descriptor's bits 0 to 13 hold an address, in 16s of bytes. Bits 16 to 29 hold the distance
+# between pieces whose lines run across K.
+_MOVED = """.reg .b64 {0}; .reg .b32 {0}_low, {0}_high; mov.b64 {{{0}_low, {0}_high}}, {1};
+add.s32 {0}_low, {0}_low, sixteens; {2} mov.b64 {0}, {{{0}_low, {0}_high}};"""
+_SPREAD = "and.b32 right_low, right_low, 0xc000ffff; or.b32 right_low, right_low, {};"
+# Triton joins the warps before a wait and a release. But a warp group's wgmmas complete together,
+# and nothing else reads the stage.
+_BARRIER = re.compile(r"bar\.sync[^;]+;")
 _DEBUG_LABEL = re.compile(r"^\$L__tmp\d+:", re.MULTILINE)
 _REGISTER = re.compile(r"%\w+")
 _ASSIGNED = re.compile(r"^\s*[a-z]\S+\s+(%\w+),", re.MULTILINE)
@@ -76,7 +82,7 @@ def _copies(loop: str) -> str:
     # Line information refers to these labels, which can stand only once.
     lines, loop = [*_DEBUG_LABEL.findall(loop), "{"], _DEBUG_LABEL.sub("", loop)
     groups = [_Group(each) for each in _MARKED.finditer(loop)]
-    around = _MARKED.split(loop)[:: _MARKED.groups + 1]
+    around = _MARKED.split(_BARRIER.sub("", loop))[:: _MARKED.groups + 1]
     wanted = range(WIDTH_GRAIN, groups[0].width + 1, WIDTH_GRAIN)
     # Only a tile at the edge is narrower than its shape allows, and copies are slow to compile.
     chosen = [min(each + -each % _COARSE, max(each, groups[0].narrowest)) for each in wanted]
@@ -109,13 +115,17 @@ class _Group:
         _expect(len(assigned) == len(set(assigned)) and all(map(used.isdisjoint, self._sums)))
 
     def merged(self, width: int) -> str:
-        lines = [self._rest, "wgmma.fence.sync.aligned;"]
+        lines = [self._rest, "{ .reg .b32 sixteens; shr.u32 sixteens, streamk_offset, 4;"]
+        lines.append("wgmma.fence.sync.aligned;")
+        spread = _SPREAD.format(self._apart >> 4 << 16) if self._apart else ""
         for first, sums in zip(self._firsts, self._sums, strict=True):
             name, registers = f"{first.before_width}{width}{first.after_width}", sums[: width // 2]
-            right = _SPREAD.format(first.right, self._apart >> 4 << 16) if self._apart else ""
-            operands = f"{first.left}, {'right' if right else first.right}, {first.options}"
-            lines.append(f"{{ {right} {name} {{{','.join(registers)}}}, {operands}; }}")
-        return "\n".join([*lines, "wgmma.commit_group.sync.aligned;"])
+            moved = _MOVED.format("left", first.left, "") + _MOVED.format(
+                "right", first.right, spread
+            )
+            wgmma = f"{name} {{{','.join(registers)}}}, left, right, {first.options};"
+            lines.append(f"{{ {moved}\n{wgmma} }}")
+        return "\n".join([*lines, "wgmma.commit_group.sync.aligned; }"])
 
 
 def _expect(condition: object) -> None:

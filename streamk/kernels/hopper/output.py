@@ -7,7 +7,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ..epilogue import finish, finish_and_store, fused_of, read_column_terms, read_row_terms
+from ..epilogue import (
+    Factors,
+    finish,
+    finish_and_store,
+    fused_of,
+    read_column_terms,
+    read_row_terms,
+)
 from ..strided import locate, locate_along, matrix_of
 from .addressing import coordinates
 from .dialect import barrier, tma_store
@@ -38,19 +45,21 @@ class Target(NamedTuple):
 def read_terms(unit, out, fused, lane: gl.constexpr, variant: gl.constexpr):
     fused = fused_of(unit.problem, fused, variant.fusion)
     x, y = _corner(unit, lane, variant)
-    left = _read(x, variant.shape.rows, unit, out, fused, not variant.shape.swapped, variant)
+    left = _read(x, variant.lane_rows, unit, out, fused, not variant.shape.swapped, variant)
     rights = ()
-    for j in gl.static_range(len(variant.chunk_widths)):
+    for j in gl.static_range(len(variant.stores.widths)):
         rights += (
-            _read(y, variant.chunk_widths[j], unit, out, fused, variant.shape.swapped, variant),
+            _read(y, variant.stores.widths[j], unit, out, fused, variant.shape.swapped, variant),
         )
-        y += variant.chunk_widths[j]
+        y += variant.stores.widths[j]
     return Terms(left, rights)
 
 
 @gluon.jit
 def _read(first, count: gl.constexpr, unit, out, fused, of_a: gl.constexpr, variant: gl.constexpr):
-    lines = first + gl.arange(0, count, layout=gl.BlockedLayout([1], [32], [4], [0]))
+    lines = first + gl.arange(
+        0, count, layout=gl.BlockedLayout([1], [32], [variant.lane_warps], [0])
+    )
     if of_a:
         terms = read_row_terms(fused, lines, unit.row_end, variant.fusion)
     else:
@@ -60,19 +69,27 @@ def _read(first, count: gl.constexpr, unit, out, fused, of_a: gl.constexpr, vari
 
 @gluon.jit
 def write_tile(
-    sums, factors, terms, unit, shared, buffers, lane: gl.constexpr, variant: gl.constexpr
+    sums, factors, terms, unit, shared, staging, lane: gl.constexpr, variant: gl.constexpr
 ):
     own = _of_unit(unit, shared, lane, variant)
+    if variant.fusion.has_lone_factor:
+        # Mostly it is 1, and a jump costs less than fetching the multiplications.
+        if factors.product != 1:
+            scaled = ()
+            for i in gl.static_range(len(sums)):
+                scaled += (sums[i] * factors.product,)
+            sums = scaled
+        factors = Factors(1.0, factors.out)
     parts = ()
     for i in gl.static_range(len(sums)):
         piece = deinterleave(sums[i]) if variant.left.interleaved else sums[i]
-        parts += chunks(piece, variant.chunk_width)
-    count: gl.constexpr = len(variant.chunk_widths)
+        parts += chunks(piece, variant.stores.widths[0])
+    count: gl.constexpr = len(variant.stores.widths)
     lefts = _spread(terms.left, parts[0], 1)
     for j in gl.static_range(count):
         totals = (parts[j], parts[count + j]) if variant.fusion.halves == 2 else (parts[j],)
-        if j == 0 or variant.chunk_start(j) < own.lines:
-            _write_chunk(totals, factors, lefts, terms.rights[j], own, buffers, j, lane, variant)
+        if j == 0 or variant.stores.start(j) < own.lines:
+            _write_chunk(totals, factors, lefts, terms.rights[j], own, staging, j, lane, variant)
 
 
 @gluon.jit
@@ -105,7 +122,7 @@ def _write_chunk(
     lefts,
     rights,
     own,
-    buffers,
+    staging,
     j: gl.constexpr,
     lane: gl.constexpr,
     variant: gl.constexpr,
@@ -113,14 +130,14 @@ def _write_chunk(
     unit = own.unit
     lefts = [gl.convert_layout(term, totals[0].type.layout) for term in lefts]
     by_row, by_column = oriented(lefts, _spread(rights, totals[0], 0), variant)
-    y = own.y + variant.chunk_start(j)
+    y = own.y + variant.stores.start(j)
     rows, columns = _coordinates(totals[0], own.x, y, variant)
     values = finish(
         totals, factors, by_row, by_column, rows, columns, unit, own.fused, own.out, variant.fusion
     )
-    if variant.tma_store:
-        _through_tma(values, y, own, *buffers, j, lane, variant)
-    elif variant.coalesces:
+    if variant.stores.by_tma:
+        _through_tma(values, y, own, *staging, j, lane, variant)
+    elif variant.stores.run > 0:
         _along_lines(values, y, own, variant)
     else:
         at, inside = locate(own.out, rows, columns, unit.row_end, own.column_end, None)
@@ -131,7 +148,7 @@ def _write_chunk(
 def _corner(unit, lane: gl.constexpr, variant: gl.constexpr):
     """Where a consumer's part of the tile begins in the left operand and in the right."""
     x, y = oriented(unit.row_begin, unit.column_begin, variant)
-    return x + lane * variant.shape.rows, y
+    return x + lane * variant.lane_rows, y
 
 
 @gluon.jit
@@ -151,34 +168,43 @@ def _coordinates(chunk, x, y, variant: gl.constexpr):
 
 @gluon.jit
 def _through_tma(
-    values, y, own, maps, staging, j: gl.constexpr, lane: gl.constexpr, variant: gl.constexpr
+    values, y, own, maps, staging, count, j: gl.constexpr, lane: gl.constexpr, variant: gl.constexpr
 ):
-    kind: gl.constexpr = variant.chunk_kind(values.shape[1])
-    count: gl.constexpr = staging[kind].shape[0] // variant.shape.consumers
-    buffer = staging[kind].index(lane * count + j % count)
+    """Chunks of the first kind take turns at `count` buffers, which are the last of `staging`."""
+    kind: gl.constexpr = variant.stores.kind(j)
+    turn = gl.to_tensor(0)
     if j == 0:
         tma.store_wait(0)
     elif kind == 0:
-        tma.store_wait(count - 1)
+        turn = gl.to_tensor(j)
+        for fewer in gl.static_range(1, min(j, variant.stores.most_buffers) + 1):
+            if count == fewer:
+                tma.store_wait(fewer - 1)
+                turn = gl.to_tensor(j % fewer)
+    buffer = staging[kind].index(staging[kind].shape[0] - 1 - turn * variant.shape.lanes - lane)
     barrier()
-    buffer.store(values.permute(1, 0) if variant.left_inner else values)
+    buffer.store(values.permute(1, 0) if variant.stores.left_inner else values)
     hopper.fence_async_shared()
     barrier()
     unit = own.unit
-    line, place = (y, own.x) if variant.left_inner else (own.x, y)
-    end = own.column_end if variant.clips_columns else unit.row_end
-    tma_store(maps[kind], coordinates(variant.out, line, place, unit.problem, end), buffer)
+    line, place = (y, own.x) if variant.stores.left_inner else (own.x, y)
+    end = own.column_end if variant.stores.clips_columns else unit.row_end
+    tma_store(
+        maps[kind], coordinates(variant.stores.addressing, line, place, unit.problem, end), buffer
+    )
 
 
 @gluon.jit
 def _along_lines(values, y, own, variant: gl.constexpr):
     """For lines that are contiguous but not aligned."""
-    if variant.left_inner:
+    if variant.stores.left_inner:
         values = values.permute(1, 0)
-    lines, places = line_by_line(values.shape[0], values.shape[1], variant.out_run)
+    lines, places = line_by_line(
+        values.shape[0], values.shape[1], variant.stores.run, variant.lane_warps
+    )
     corner = oriented(own.x, y, variant)
     ends = own.unit.row_end, own.column_end
     at, inside = locate_along(
-        own.out, variant.out_axis, corner, ends, lines, places, variant.out_run
+        own.out, variant.stores.axis, corner, ends, lines, places, variant.stores.run
     )
     gl.store(at, gl.convert_layout(values, at.type.layout), mask=inside)

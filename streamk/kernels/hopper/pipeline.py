@@ -7,26 +7,43 @@ across units, so the next unit's operands load during this one's reduction and e
 A stage has a left block for each consumer and a right block for each piece of the width. With
 SwiGLU, B's side has each block twice: once for each half. An elastic shape's pieces lie side by
 side, so that one copy can fill them and one wgmma can read them.
+
+An elastic shape's stages are only as large as the launch's width needs. Gluon cannot index such a
+ring. So it names only the first stage's blocks, and `assembly` moves each access from there.
 """
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..units import COLUMNS
-from .clustering import count_arrivals_from, meet_cluster
+from .instructions import set_register
+
+
+class Loading(NamedTuple):
+    """How one launch loads its operands."""
+
+    cluster_size: Any
+    left_bits: Any  # in which the numbers of the workers that share it differ
+    right_bits: Any
+    steps_ahead: Any  # of b, to prefetch while the kernel before it ends
+    width: Any  # of its tiles
+    stages: Any
+    buffers: Any  # for the output's chunks
+    unloaded: Any  # the bytes by which a half of the right operand is less than the widest tile's
 
 
 class Pipeline(NamedTuple):
     left: Any
+    lanes_left: Any  # the same, in the blocks that a lane multiplies
     rights: Any  # one ring for each piece, or one for all of an elastic shape's
     left_scales: Any  # likewise, or empty for a side without block scales
     right_scales: Any
     full: Any
     empty: Any
+    loading: Any
 
 
 class Shared(NamedTuple):
@@ -36,7 +53,6 @@ class Shared(NamedTuple):
     out: Any
     fused: Any
     table: Any
-    width: Any  # of the launch's tiles
 
 
 class Extent(NamedTuple):
@@ -47,66 +63,6 @@ class Extent(NamedTuple):
 class Cursor(NamedTuple):
     stage: Any
     phase: Any
-
-
-@gluon.jit
-def make_pipeline(left, rights, cluster_size, variant: gl.constexpr):
-    stages: gl.constexpr = variant.shape.stages
-    lefts: gl.constexpr = stages * variant.shape.consumers * variant.left.halves
-    left_scales, right_scales = (), ()
-    if variant.left.scaling.per_block:
-        left_scales = _allocate_scales(lefts, variant.shape.rows, variant.left)
-    if variant.right.scaling.per_block:
-        for i in gl.static_range(len(rights)):
-            right_scales += (
-                _allocate_scales(
-                    stages * variant.right.halves, variant.shape.widths[i], variant.right
-                ),
-            )
-    pipeline = Pipeline(
-        _allocate_left(left, lefts, variant),
-        [allocate_blocks(right, stages * variant.right.halves * variant.run) for right in rights],
-        left_scales,
-        right_scales,
-        gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout()),
-        gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout()),
-    )
-    count_arrivals_from(1, variant)
-    for stage in gl.static_range(stages):
-        mbarrier.init(pipeline.full.index(stage), count=variant.arrivals)
-    count_arrivals_from(cluster_size, variant)
-    for stage in gl.static_range(stages):
-        mbarrier.init(pipeline.empty.index(stage), count=variant.shape.consumers)
-    hopper.fence_async_shared()
-    meet_cluster(variant)
-    return pipeline
-
-
-@gluon.jit
-def allocate_blocks(descriptor, count: gl.constexpr):
-    block: gl.constexpr = descriptor.block_type.shape
-    shape: gl.constexpr = [count, block[len(block) - 2], block[len(block) - 1]]
-    return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
-
-
-@gluon.jit
-def _allocate_left(left, count: gl.constexpr, variant: gl.constexpr):
-    if variant.shape.by_threads:
-        lines: gl.constexpr = variant.shape.rows if variant.left.k_major else variant.shape.depth
-        length: gl.constexpr = variant.shape.rows * variant.shape.depth // lines
-        layout: gl.constexpr = gl.NVMMASharedLayout(128, 16)
-        ring = gl.allocate_shared_memory(
-            left.start.dtype.element_ty, [count, lines, length], layout
-        )
-    else:
-        ring = allocate_blocks(left, count)
-    return ring
-
-
-@gluon.jit
-def _allocate_scales(count: gl.constexpr, lines: gl.constexpr, side: gl.constexpr):
-    layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    return gl.allocate_shared_memory(gl.float32, [count, 1 if side.one_scale else lines], layout)
 
 
 @gluon.jit
@@ -124,22 +80,44 @@ def extent(unit, shared, variant: gl.constexpr):
     if variant.shape.elastic and variant.shape.swapped:
         lines = unit.row_end - unit.row_begin
     elif variant.shape.elastic:
-        column_end = gl.minimum(column_end, unit.column_begin + shared.width)
+        column_end = gl.minimum(column_end, unit.column_begin + shared.pipeline.loading.width)
         lines = column_end - unit.column_begin
     return Extent(column_end, lines)
 
 
 @gluon.jit
+def enter_stage(pipeline, cursor, variant: gl.constexpr):
+    """Call before the copies or the wgmmas of a step."""
+    if variant.shape.elastic:
+        widest: gl.constexpr = variant.operand_bytes[0] + variant.operand_bytes[1]
+        set_register("offset", cursor.stage * (widest - pipeline.loading.unloaded))
+
+
+@gluon.jit
 def left_block(ring, cursor, lane: gl.constexpr, half: gl.constexpr, variant: gl.constexpr):
-    return ring.index((cursor.stage * variant.shape.consumers + lane) * variant.left.halves + half)
+    """A consumer's."""
+    first = 0 if variant.shape.elastic else cursor.stage * variant.left.halves
+    return ring.index((first + half) * variant.shape.consumers + lane)
+
+
+@gluon.jit
+def lanes_block(pipeline, cursor, lane: gl.constexpr, half: gl.constexpr, variant: gl.constexpr):
+    first = 0 if variant.shape.elastic else cursor.stage * variant.left.halves
+    return pipeline.lanes_left.index((first + half) * variant.shape.lanes + lane)
 
 
 @gluon.jit
 def right_block(rings, cursor, piece: gl.constexpr, half: gl.constexpr, variant: gl.constexpr):
-    ring = rings[piece // variant.run]
-    return ring.index(
-        (cursor.stage * variant.right.halves + half) * variant.run + piece % variant.run
-    )
+    if variant.shape.elastic:
+        block = rings[0].index(variant.first_right + half * variant.run + piece)
+    else:
+        block = rings[piece].index(cursor.stage * variant.right.halves + half)
+    return block
+
+
+@gluon.jit
+def count_stages(pipeline, variant: gl.constexpr):
+    return pipeline.loading.stages if variant.shape.elastic else variant.shape.stages
 
 
 @gluon.jit
@@ -149,9 +127,19 @@ def first_stage():
 
 
 @gluon.jit
-def advance(cursor, variant: gl.constexpr):
-    wraps = cursor.stage == variant.shape.stages - 1
+def advance(pipeline, cursor, variant: gl.constexpr):
+    wraps = cursor.stage == count_stages(pipeline, variant) - 1
     return Cursor(gl.where(wraps, 0, cursor.stage + 1), cursor.phase ^ wraps.to(gl.int32))
+
+
+@gluon.jit
+def release(pipeline, stage, when, variant: gl.constexpr):
+    """A consumer has read the stage."""
+    if variant.can_cluster or variant.shape.elastic:
+        set_register("mode", gl.to_tensor(when).to(gl.int32))
+        mbarrier.arrive(pipeline.empty.index(stage))
+    else:
+        mbarrier.arrive(pipeline.empty.index(stage), pred=when)
 
 
 @gluon.jit

@@ -18,35 +18,32 @@ _BLOCK = gl.constexpr(PROMOTION_INTERVAL)
 @gluon.jit
 def produce_scales(unit, shared, variant: gl.constexpr):
     """Scales have any strides, so they come element by element, through cp.async."""
-    if variant.fusion.has_block_scales:
-        pipeline, out, fused, table, _ = shared
-        cursor = first_stage()
-        wait_for_previous_kernel()
-        while unit.row_end > 0:
-            x, y = oriented(unit.row_begin, unit.column_begin, variant)
-            x_end, y_end = oriented(unit.row_end, out.columns, variant)
-            own = fused_of(unit.problem, fused, variant.fusion)
-            lefts, rights = oriented(own.scale_a, own.scale_b, variant)
-            for k in range(unit.depth_begin, unit.depth_end, variant.shape.depth):
-                mbarrier.wait(pipeline.empty.index(cursor.stage), cursor.phase)
-                if variant.left.scaling.per_block:
-                    for half in gl.static_range(variant.left.halves):
-                        for lane in gl.static_range(variant.shape.consumers):
-                            block = left_block(pipeline.left_scales, cursor, lane, half, variant)
-                            line = x + lane * variant.shape.rows
-                            _fetch_scales(
-                                lefts, half * out.columns, line, x_end, k, block, variant.left
-                            )
-                for i in gl.static_range(len(pipeline.right_scales)):
-                    for half in gl.static_range(variant.right.halves):
-                        block = right_block(pipeline.right_scales, cursor, i, half, variant)
-                        line = y + variant.piece_start(i)
+    pipeline, out, fused, table = shared
+    cursor = first_stage()
+    wait_for_previous_kernel()
+    while unit.row_end > 0:
+        x, y = oriented(unit.row_begin, unit.column_begin, variant)
+        x_end, y_end = oriented(unit.row_end, out.columns, variant)
+        own = fused_of(unit.problem, fused, variant.fusion)
+        lefts, rights = oriented(own.scale_a, own.scale_b, variant)
+        for k in range(unit.depth_begin, unit.depth_end, variant.shape.depth):
+            mbarrier.wait(pipeline.empty.index(cursor.stage), cursor.phase)
+            if variant.left.scaling.per_block:
+                for half in gl.static_range(variant.left.halves):
+                    for lane in gl.static_range(variant.shape.consumers):
+                        block = left_block(pipeline.left_scales, cursor, lane, half, variant)
+                        line = x + lane * variant.shape.rows
                         _fetch_scales(
-                            rights, half * out.columns, line, y_end, k, block, variant.right
+                            lefts, half * out.columns, line, x_end, k, block, variant.left
                         )
-                async_copy.mbarrier_arrive(pipeline.full.index(cursor.stage), increment_count=False)
-                cursor = advance(cursor, variant)
-            unit = read_unit(table, unit.next_row)
+            for i in gl.static_range(len(pipeline.right_scales)):
+                for half in gl.static_range(variant.right.halves):
+                    block = right_block(pipeline.right_scales, cursor, i, half, variant)
+                    line = y + variant.piece_start(i)
+                    _fetch_scales(rights, half * out.columns, line, y_end, k, block, variant.right)
+            async_copy.mbarrier_arrive(pipeline.full.index(cursor.stage), increment_count=False)
+            cursor = advance(pipeline, cursor, variant)
+        unit = read_unit(table, unit.next_row)
 
 
 @gluon.jit
