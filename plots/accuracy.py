@@ -80,10 +80,11 @@ def _worst(
     import torch
 
     from streamk import emulate, plan, testing
+    from streamk.torch_dtypes import to_torch
 
     # One product serves both kinds of data, each in a block on its diagonal.
     values = torch.randn(2, _SIDE, k, generator=torch.Generator().manual_seed(0))
-    a, w = torch.cat([values, values.abs()], 1).to(getattr(torch, dtype.torch))
+    a, w = torch.cat([values, values.abs()], 1).to(to_torch(dtype))
     options: dict[str, Any] = {"tile": (len(a), len(w), _STEP), "policy": "stream_k"}
     options |= {"workers": workers, "fast_accum": fast_accum, "out_dtype": torch.float32}
     c, chosen = emulate(a, w.T, model, **options), plan(a, w.T, **options)

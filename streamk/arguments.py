@@ -150,10 +150,6 @@ def signature(name: str, tensor: torch.Tensor) -> Signature:
     return tensor.dtype, tensor.shape, strides, tensor.device, address % ALIGNMENT == 0
 
 
-def default_out_dtype(a: torch.dtype, b: torch.dtype) -> torch.dtype:
-    return a if a.itemsize > 1 else b if b.itemsize > 1 else torch.bfloat16
-
-
 def _holds_nothing(name: str, tensor: torch.Tensor) -> NotInMemoryError:
     kind = type(tensor).__name__
     return NotInMemoryError(f"{name}, a {kind}, does not hold its values in memory")

@@ -8,10 +8,11 @@ import torch
 from . import dtypes
 from .activations import check_activation
 from .aliasing import may_overlap_itself, overlapping, overlaps_itself
-from .arguments import Call, Signature, default_out_dtype
+from .arguments import Call, Signature
 from .dtypes import PROMOTION_INTERVAL, Dtype
 from .problem import ALIGNMENT, MAX_GROUPED_ROWS, MAX_GROUPS, Matrix, Problem, Scale
 from .schedulers.space import MAX_DIMENSION, MAX_UNITS, ceil_div, whole_number
+from .torch_dtypes import default_out_dtype
 
 
 def checked_problem(call: Call) -> Problem:

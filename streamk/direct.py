@@ -16,7 +16,7 @@ from .inputs import Inputs
 from .options import Options
 from .planner import make_plan
 from .plans import Plan
-from .problem import Problem
+from .torch_dtypes import to_torch
 
 if TYPE_CHECKING:
     from .launch import Launch
@@ -82,8 +82,9 @@ def _prepare(fields: tuple[Any, ...], *options: Any) -> _Prepared:
     device, shape = call.a[3], views.result_shape(given)
     if device.type == "meta":
         Options(*options)
-        return _Prepared(shape, _dtype(checked_problem(call)), lambda inputs, out: out)
+        return _Prepared(shape, to_torch(checked_problem(call).out.dtype), lambda inputs, out: out)
     plan = planned(call, devices.gpu_of(device), Options(*options))
+    dtype = to_torch(plan.problem.out.dtype)
     execute: _Run
     if plan.executor == "reference" or not plan.schedule.space.steps:
         execute = functools.partial(reference.run, plan)
@@ -94,9 +95,9 @@ def _prepare(fields: tuple[Any, ...], *options: Any) -> _Prepared:
         execute = launch.run
         if not call.copied:
             # A launch reads only addresses, which views would not change.
-            return _Prepared(shape, _dtype(plan.problem), execute, launch)
+            return _Prepared(shape, dtype, execute, launch)
     on_matrices = functools.partial(_on_matrices, execute, call, plan.problem.out_shape)
-    return _Prepared(shape, _dtype(plan.problem), on_matrices)
+    return _Prepared(shape, dtype, on_matrices)
 
 
 prepare_once = functools.lru_cache(maxsize=1024, typed=True)(_prepare)
@@ -110,10 +111,6 @@ def _prepare_unhashable(call: tuple[Any, ...], options: tuple[Any, ...]) -> _Pre
     except TypeError:
         return _prepare(call, *options)
     return prepare_once(call, *options)
-
-
-def _dtype(problem: Problem) -> torch.dtype:
-    return getattr(torch, problem.out.dtype.torch)
 
 
 def _on_matrices(

@@ -6,9 +6,10 @@ import torch
 
 from . import direct
 from .activations import Activation, check_activation
-from .arguments import check_tensor, default_out_dtype, number, read_multipliers
+from .arguments import check_tensor, number, read_multipliers
 from .schedulers import Policy, Schedule
 from .schedulers.space import Tile
+from .torch_dtypes import default_out_dtype
 
 TENSORS = ("a", "b", "scale_a", "scale_b", "bias", "residual", "scale_out")
 

@@ -9,6 +9,7 @@ from .calls import plan_with_inputs
 from .schedulers import Trace
 from .schedulers.table import gatherers, rows_of_units
 from .schedulers.traces import MOMENTS
+from .torch_dtypes import to_torch
 
 
 @torch.no_grad()
@@ -30,7 +31,7 @@ def trace(a: torch.Tensor, b: torch.Tensor, **options: Any) -> Trace:
     stamps = a.new_zeros((int(rows.max()) + 1, LANES, len(MOMENTS)), dtype=torch.int64)
     launch, like = Launch(plan, a.device, stamps), plan.problem.out
     shape, strides = (like.matrices, *like.shape), (like.problem_stride, *like.strides)
-    out = a.new_empty_strided(shape, strides, dtype=getattr(torch, like.dtype.torch))
+    out = a.new_empty_strided(shape, strides, dtype=to_torch(like.dtype))
     launch.run(inputs, out)
     a.new_empty(2 * plan.gpu.l2_bytes, dtype=torch.uint8).amax()
     launch.run(inputs, out)

@@ -9,6 +9,7 @@ import torch
 from ..emulation.call import emulate
 from ..emulation.models import Accumulator
 from ..quantization import quantize
+from ..torch_dtypes import to_torch
 from . import timing
 from .backward import time_backward
 from .batches import time_batch
@@ -87,7 +88,7 @@ def _time_quantize(shape: Shape, setup: Quantizing, device: torch.device) -> Res
 
 
 def _time_emulate(shape: Shape, setup: Emulating, device: torch.device) -> Result:
-    (m, n, k), dtype = shape, getattr(torch, setup.dtype.torch)
+    (m, n, k), dtype = shape, to_torch(setup.dtype)
     model = Accumulator(dtype, "toward_zero") if setup.truncating else "hopper"
 
     def wide() -> timing.Operands:

@@ -8,6 +8,7 @@ import torch
 
 from ..dtypes import Dtype
 from ..nn import convert
+from ..torch_dtypes import to_torch
 from . import timing
 from .checks import check_near
 from .classes import Dimensions, Model
@@ -64,7 +65,7 @@ def _stock(sizes: Dimensions, device: torch.device) -> Decoder:
 def _converted(stock: Decoder, weights: Dtype) -> Decoder:
     """A copy of the modules around the same parameters, since `convert` works in place."""
     twin = copy.deepcopy(stock, {id(each): each for each in stock.parameters()})
-    return convert(twin, getattr(torch, weights.torch) if weights.is_fp8 else None)
+    return convert(twin, to_torch(weights) if weights.is_fp8 else None)
 
 
 def _linear_layers(model: Decoder) -> list[torch.nn.Linear]:

@@ -3,6 +3,7 @@
 import torch
 
 from ..dtypes import BF16, Dtype
+from ..torch_dtypes import to_torch
 
 
 def random_matrices(
@@ -11,7 +12,7 @@ def random_matrices(
     """A matrix or a stack of them, row-major ("R") or column-major ("C")."""
     if layout == "C":
         return random_matrices(_transposed(shape), device, dtype).mT
-    stored = getattr(torch, dtype.torch)
+    stored = to_torch(dtype)
     drawn = torch.bfloat16 if dtype.is_fp8 else stored
     return torch.randn(shape, dtype=drawn, device=device).to(stored)
 

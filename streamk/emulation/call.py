@@ -13,6 +13,7 @@ from rich.progress import Progress
 from .. import direct, dtypes, gpus, reference
 from ..calls import read_keywords
 from ..gpus import Gpu
+from ..torch_dtypes import to_torch
 from ..views import reshaped
 from . import chains
 from .arithmetic import Arithmetic
@@ -63,7 +64,7 @@ def emulate(
         direct.claim(out, inputs)
 
     inputs = reshaped(inputs, call)
-    result = a.new_empty(problem.out_shape, dtype=getattr(torch, problem.out.dtype.torch))
+    result = a.new_empty(problem.out_shape, dtype=to_torch(problem.out.dtype))
     with _progress(result.numel() * problem.halves * problem.k, progress) as advance:
         multiply = functools.partial(multiplier(a.device), arithmetic, advance)
         reference.run(plan, inputs, result, multiply, partial_dtype)

@@ -14,6 +14,7 @@ from ..folding import result_shape
 from ..plans import Plan
 from ..schedulers import Schedule
 from ..schedulers.space import MAX_DIMENSION, whole_number
+from ..torch_dtypes import to_torch
 from .bounds import Bound, bound_of_sum
 from .propagation import expected
 
@@ -136,7 +137,7 @@ def _bounds(
     for count, length in set(zip(partials.ravel().tolist(), longest.ravel().tolist(), strict=True)):
         bound = bound_of_sum(
             space.k,
-            getattr(torch, wider.torch),
+            to_torch(wider),
             count or 1,
             partial_dtype,
             not chosen.promotes,

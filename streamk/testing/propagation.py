@@ -7,6 +7,7 @@ import torch
 from .. import formulas
 from ..inputs import Inputs
 from ..problem import Problem
+from ..torch_dtypes import to_torch
 from .bounds import Bound, rounding_error
 from .sizes import aligned_size, measure
 
@@ -50,7 +51,7 @@ def expected(
         before, exact = exact, formulas.with_residual(inputs, exact, rows, columns)
         allowed = allowed + 2 * _FP32_ROUNDOFF * (exact.abs() + (exact - before).abs())
 
-    dtype = getattr(torch, problem.out.dtype.torch)
+    dtype = to_torch(problem.out.dtype)
     exact = formulas.saturated(formulas.with_scale_out(inputs, exact), dtype)
     allowed = formulas.with_scale_out(inputs, allowed).abs()
     relative, underflow = rounding_error(dtype)
