@@ -9,7 +9,7 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 from streamk.bench import duel, products, report, timing
-from streamk.bench.results import read_results
+from streamk.bench.results import Result, read_results
 from streamk.cli import app
 
 
@@ -100,7 +100,7 @@ def test_bench_times_the_users_shapes(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("stop", [RuntimeError("out of memory"), KeyboardInterrupt()])
 def test_a_stopped_bench_keeps_its_finished_cases(tmp_path, monkeypatch, stop):
-    finished = duel.Result(1, 2, 3, "bf16", "RC", None, None, 1.0, "torch.mm", 2.0, 3.0)
+    finished = Result(1, 2, 3, "bf16", "RC", None, None, 1.0, "torch.mm", 2.0, 3.0)
     monkeypatch.setattr(duel, "run_case", mock.Mock(side_effect=[finished, stop]))
     monkeypatch.chdir(tmp_path)
     Path("own.csv").write_text("layer,m,n,k\nup,1,2,3\nsum,1,2,3\ndown,4,5,6\n")
@@ -116,7 +116,7 @@ def test_a_stopped_bench_keeps_its_finished_cases(tmp_path, monkeypatch, stop):
 def test_a_narrow_table_keeps_the_shape_whole():
     row = 16384, 128256, 14336, "bf16", "RC", None, "hybrid_one_tile", 1.0, "torch.mm", 1e5, 1e5
     console = Console(width=60, record=True)
-    console.print(report.to_rows([duel.Result(*row)]))
+    console.print(report.to_rows([Result(*row)]))
     text = console.export_text()
     assert "16384x128256x14336" in text
     assert "…" not in text

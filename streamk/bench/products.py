@@ -1,4 +1,4 @@
-"""A product on random operands: our call, its check, and its peer."""
+"""A product on random operands: our call, its check, its peer, and their times."""
 
 from typing import Any
 
@@ -14,9 +14,12 @@ from ..schedulers import Trace
 from ..schedulers.space import ceil_div
 from ..testing import assert_close
 from ..tracing import trace
+from . import timing
 from .classes import Setup
 from .draws import VECTOR, Shape
+from .limits import TENSOR_RATES, limit_us
 from .operands import random_matrices, random_scales
+from .results import Result
 from .timing import Contender, Operands
 
 _SCALED_MM_MULTIPLE = 16
@@ -109,6 +112,17 @@ class Product:
         ]
         bias = random_matrices((1, n), device)[0] if setup.activation else None
         return a, b, *scales, bias
+
+
+def time_product(product: Product) -> Result:
+    peer, plan, setup = product.peer(), product.plan, product.setup
+    problem = plan.problem
+    moved = problem.a.nbytes + problem.b.nbytes + problem.out.nbytes
+    limit = limit_us(2 * problem.m * problem.n * problem.k, moved, TENSOR_RATES[problem.itemsize])
+    dtype = setup.a.name if setup.a == setup.b else f"{setup.a.name} x {setup.b.name}"
+    described = *product.shape, dtype, setup.layout, plan.tile, plan.policy
+    ours_us, peer_us = timing.compare([product.ours, peer], setup.eager)
+    return Result(*described, limit, peer.name, ours_us, peer_us)
 
 
 def _bare_matmul(a: Any, b: Any, *_: Any) -> torch.Tensor:

@@ -35,8 +35,7 @@ def run(
         element = dtype_named(dtype or "bf16")
         if trace:
             check_writable(trace, [])
-        from ..bench.duel import time_product
-        from ..bench.products import Product
+        from ..bench.products import Product, time_product
 
         device = flags.best_device()
         if trace and device.type != "cuda":
