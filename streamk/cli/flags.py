@@ -24,7 +24,7 @@ TileSides = Annotated[str | None, typer.Option(help="As 128x128x64. By default, 
 WITHOUT_GPU = "no GPU: this is the reference executor, for checking"
 
 
-def sides(tile: str | None) -> tuple[int, ...] | None:
+def read_tile(tile: str | None) -> tuple[int, ...] | None:
     if tile is None:
         return None
     if not (match := re.fullmatch(r"(\d+)[x,](\d+)[x,](\d+)", tile.lower().replace(" ", ""))):

@@ -69,7 +69,7 @@ def plot(
             raise ValueError(f"cannot write {output}: its name must end in .png, .svg or .pdf")
         check_writable(output, files or [])
         options: dict[str, object] = {"m": m, "n": n, "k": k, "dtype": dtype, "gpu": gpu}
-        options["tile"] = flags.sides(tile)
+        options["tile"] = flags.read_tile(tile)
         options |= {"policy": policy, "splits": splits, "workers": workers, "classes": classes}
         options |= {"along": along, "metric": metric, "model": model, "fast_accum": fast_accum}
         given = {name: value for name, value in options.items() if value not in (None, False)}

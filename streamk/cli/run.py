@@ -43,7 +43,9 @@ def run(
         rows, columns, depth = _DEFAULT_SHAPES[device.type]
         shape = m or rows, n or columns, k or depth
         options = {"policy": policy, "reduction": reduction, "workers": workers}
-        product = Product(shape, Setup(element, element), device, tile=flags.sides(tile), **options)
+        product = Product(
+            shape, Setup(element, element), device, tile=flags.read_tile(tile), **options
+        )
         typer.echo(product.plan)
         product.check()
         typer.echo(f"{'check':<10} every element is within tolerance of the FP64 product")

@@ -10,7 +10,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from .. import direct, dtypes, gpus, reference
+from .. import devices, direct, dtypes, gpus, reference
 from ..calls import read_keywords
 from ..gpus import Gpu
 from ..torch_dtypes import to_torch
@@ -84,10 +84,8 @@ def _card(model: Model, device: torch.device) -> Gpu:
     """Cards of one generation differ in their SMs, so the operands' own goes first."""
     if not isinstance(model, str) or model not in GENERATIONS:
         return gpus.H100
-    if device.type == "cuda":
-        own = Gpu.from_properties(torch.cuda.get_device_properties(device), bool(torch.version.hip))
-        if own.arch == GENERATIONS[model].arch:
-            return own
+    if device.type == "cuda" and (own := devices.described(device)).arch == GENERATIONS[model].arch:
+        return own
     return gpus.named(GENERATIONS[model].card)
 
 

@@ -14,7 +14,7 @@ from ..emulation.models import GENERATIONS
 from ..schedulers.space import MAX_DIMENSION, ceil_div, whole_number
 from .sizes import Magnitudes
 
-_FP32_ROUNDOFF, _FP32_SMALLEST = 2.0**-24, 2.0**-149
+FP32_ROUNDOFF, _FP32_SMALLEST = 2.0**-24, 2.0**-149
 # The coarsest of the generations. Its TF32 also covers FP32's own additions.
 _CORES = GENERATIONS["ada"].cores
 # Rounding both factors of a product to TF32, which the reference does not do.
@@ -85,7 +85,7 @@ def tolerance(
     )
     # Rounding the scales, their product and the scaled sum, and then the result.
     rounding, underflow = rounding_error(out_dtype)
-    rounding += 4 * _FP32_ROUNDOFF
+    rounding += 4 * FP32_ROUNDOFF
     relative = bound.exact * (1 + rounding) + rounding
     return relative, bound.atol(magnitude) * (1 + rounding) + underflow
 
@@ -143,7 +143,7 @@ def bound_of_sum(
         total = bias + spread / math.sqrt(instructions or 1)
         # Without the norm, a dominant product is taken to show in the result.
         exact, norm = (bias, worst - 2 * bias) if measured else (worst - total, 0.0)
-    total += (chains if worst_case else math.sqrt(chains)) * _FP32_ROUNDOFF + tf32 * _TF32_LOSS
+    total += (chains if worst_case else math.sqrt(chains)) * FP32_ROUNDOFF + tf32 * _TF32_LOSS
     roundoff, underflow = rounding_error(partial_dtype)
     floor = k * _FP32_SMALLEST + (cuts + 1) * underflow
     return Bound(exact + roundoff, total, norm, drift, cuts * roundoff, cuts, floor)

@@ -8,12 +8,11 @@ from .. import formulas
 from ..inputs import Inputs
 from ..problem import Problem
 from ..torch_dtypes import to_torch
-from .bounds import Bound, rounding_error
+from .bounds import FP32_ROUNDOFF, Bound, rounding_error
 from .sizes import aligned_size, measure
 
 # What an activation's fast exponential, division or erf may lose, of its argument or its result.
 _ACTIVATION_ERROR = 2.0**-20
-_FP32_ROUNDOFF, _ = rounding_error(torch.float32)
 
 
 def expected(
@@ -35,7 +34,7 @@ def expected(
         error = bound.exact * total.abs() + bound.atol(size)
         arguments.append(formulas.affine(problem, inputs, total, rows, half))
         error = formulas.affine(problem, inputs._replace(bias=None), error, rows, half).abs()
-        errors.append(error + _FP32_ROUNDOFF * arguments[-1].abs())
+        errors.append(error + FP32_ROUNDOFF * arguments[-1].abs())
 
     exact, allowed = formulas.activate(problem.activation, arguments), errors[0]
     undecided = torch.zeros_like(exact, dtype=torch.bool)
@@ -49,13 +48,13 @@ def expected(
         allowed += _ACTIVATION_ERROR * (exact.abs() + torch.stack(arguments).prod(0).abs())
     if inputs.residual is not None:
         before, exact = exact, formulas.with_residual(inputs, exact, rows, columns)
-        allowed = allowed + 2 * _FP32_ROUNDOFF * (exact.abs() + (exact - before).abs())
+        allowed = allowed + 2 * FP32_ROUNDOFF * (exact.abs() + (exact - before).abs())
 
     dtype = to_torch(problem.out.dtype)
     exact = formulas.saturated(formulas.with_scale_out(inputs, exact), dtype)
     allowed = formulas.with_scale_out(inputs, allowed).abs()
     relative, underflow = rounding_error(dtype)
-    allowed += (relative + 2 * _FP32_ROUNDOFF) * (exact.abs() + allowed) + underflow
+    allowed += (relative + 2 * FP32_ROUNDOFF) * (exact.abs() + allowed) + underflow
     return exact, allowed, undecided
 
 
