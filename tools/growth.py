@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 import streamk
+from streamk.kernel_shapes import WIDTH_GRAIN
 
 _ROWS, _WIDTHS, _DEPTHS = 256, range(8, 513, 8), range(128, 641, 8)
-_BANDS = [range(first, first + 16) for first in range(17, _ROWS, 16)]
+# The Ms that share a ranking.
+_BANDS = [range(first, first + WIDTH_GRAIN) for first in range(WIDTH_GRAIN + 1, _ROWS, WIDTH_GRAIN)]
 MOST_SHAPES = sum(map(len, _BANDS)) * len(_WIDTHS) * len(_DEPTHS)
 # Pinned, because pricing every tile and policy takes ten times as long as the rest of a first call.
 _OPTIONS: dict[str, Any] = {"tile": (128, 128, 64), "policy": "stream_k", "workers": 5}
