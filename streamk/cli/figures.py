@@ -23,8 +23,8 @@ FIGURES: dict[str, set[str]] = {
     "intensity": {"classes"},
     "errors": {"k", "dtype", "workers", "model", "fast_accum"},
 }
-# Its planned tiles make a wave and a third on an H100, so the policies differ.
-_DEFAULT_SHAPE = {"m": 1408, "n": 4096, "k": 14336}
+# Its planned tiles make a wave and a fifth on an H100, so the policies differ.
+_DEFAULT_SHAPE = {"m": 1600, "n": 4096, "k": 14336}
 _SWEEP_END, _SWEEP_POINTS = 8192, 128
 # Sizes between these would be copied to align them, which buries the policies' lines in spikes.
 _SWEEP_STRIDE = 16

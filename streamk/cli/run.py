@@ -12,7 +12,7 @@ from ..schedulers import POLICIES
 from . import flags
 from .outcomes import check_writable, reporting_errors
 
-# Shapes with a ragged last wave: a Llama-3-8B down projection, and one that a laptop runs at once.
+# A Llama-3-8B down projection, and a shape that a laptop runs at once.
 _DEFAULT_SHAPES = {"cuda": (1100, 4096, 14336), "cpu": (200, 512, 2048)}
 
 
