@@ -12,7 +12,7 @@ from ..schedulers import POLICIES
 from . import flags
 from .outcomes import check_writable, reporting_errors
 
-# Shapes with a ragged last wave: a Llama-3-8B down projection, and one that a laptop runs at once.
+# A Llama-3-8B down projection, and a shape that a laptop runs at once.
 _DEFAULT_SHAPES = {"cuda": (1100, 4096, 14336), "cpu": (200, 512, 2048)}
 
 
@@ -35,8 +35,7 @@ def run(
         element = dtype_named(dtype or "bf16")
         if trace:
             check_writable(trace, [])
-        from ..bench.duel import time_product
-        from ..bench.products import Product
+        from ..bench.products import Product, time_product
 
         device = flags.best_device()
         if trace and device.type != "cuda":
@@ -44,7 +43,9 @@ def run(
         rows, columns, depth = _DEFAULT_SHAPES[device.type]
         shape = m or rows, n or columns, k or depth
         options = {"policy": policy, "reduction": reduction, "workers": workers}
-        product = Product(shape, Setup(element, element), device, tile=flags.sides(tile), **options)
+        product = Product(
+            shape, Setup(element, element), device, tile=flags.read_tile(tile), **options
+        )
         typer.echo(product.plan)
         product.check()
         typer.echo(f"{'check':<10} every element is within tolerance of the FP64 product")

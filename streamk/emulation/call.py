@@ -10,9 +10,10 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from .. import direct, dtypes, gpus, reference
+from .. import devices, direct, dtypes, gpus, reference
 from ..calls import read_keywords
 from ..gpus import Gpu
+from ..torch_dtypes import to_torch
 from ..views import reshaped
 from . import chains
 from .arithmetic import Arithmetic
@@ -63,7 +64,7 @@ def emulate(
         direct.claim(out, inputs)
 
     inputs = reshaped(inputs, call)
-    result = a.new_empty(problem.out_shape, dtype=getattr(torch, problem.out.dtype.torch))
+    result = a.new_empty(problem.out_shape, dtype=to_torch(problem.out.dtype))
     with _progress(result.numel() * problem.halves * problem.k, progress) as advance:
         multiply = functools.partial(multiplier(a.device), arithmetic, advance)
         reference.run(plan, inputs, result, multiply, partial_dtype)
@@ -83,10 +84,8 @@ def _card(model: Model, device: torch.device) -> Gpu:
     """Cards of one generation differ in their SMs, so the operands' own goes first."""
     if not isinstance(model, str) or model not in GENERATIONS:
         return gpus.H100
-    if device.type == "cuda":
-        own = Gpu.from_properties(torch.cuda.get_device_properties(device), bool(torch.version.hip))
-        if own.arch == GENERATIONS[model].arch:
-            return own
+    if device.type == "cuda" and (own := devices.described(device)).arch == GENERATIONS[model].arch:
+        return own
     return gpus.named(GENERATIONS[model].card)
 
 
