@@ -124,7 +124,8 @@ class Model:
         power = all_steps * self._step_power
         l2 = all_steps * self._step_mb * c.l2_per_mb
         device = memory_mb * 1e6 / self._gpu.bandwidth * c.memory_slowdown
-        return norm(c.chip_corner, sm, power, l2, device), max(sm, power), max(l2, device)
+        time = norm(c.chip_corner, sm, power, l2, device) + (units - 1) * c.restart
+        return time, max(sm, power), max(l2, device)
 
     def _footprint(self, tiles: float, band: int) -> tuple[float, float]:
         """The panels that consecutive tiles touch, in MB: across their bands, and along them."""

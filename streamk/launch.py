@@ -15,6 +15,7 @@ from .kernels.repack import Repack
 from .plans import Plan
 from .schedulers import encode
 from .schedulers.space import ceil_div
+from .torch_dtypes import to_torch
 
 KERNELS = {"hopper": hopper, "portable": portable}
 
@@ -66,7 +67,7 @@ class Launch:
         *self._offsets, total = itertools.accumulate(padded, initial=0)
         self._scratch = ((total,), (1,), torch.uint8) if total else None
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        self._result = shape, strides, getattr(torch, problem.out.dtype.torch)
+        self._result = shape, strides, to_torch(problem.out.dtype)
         self._device, self._index, self._stamps = device, device.index, stamps
         self._counters: dict[resident.Queue, int] = {}
         self._serial = next(_serials)

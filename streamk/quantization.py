@@ -105,7 +105,7 @@ def _layouts(
     shape: tuple[int, int], axis: int, dtype: torch.dtype, sides: tuple[int, ...]
 ) -> tuple[tuple[int, ...], Matrix, Matrix]:
     """The block as the kernel takes it, q and the scales. The shape may be symbolic."""
-    element = dtypes.from_torch("dtype", dtype, dtypes.OCP + dtypes.FNUZ)
+    element = dtypes.from_torch("dtype", dtype, dtypes.EIGHT_BIT)
     # 0 spans the dimension. So does a huge side, which would otherwise launch idle programs.
     pairs = zip(_checked_sides(*sides), shape, strict=True)
     block = tuple(

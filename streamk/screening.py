@@ -76,6 +76,7 @@ def screened(
         return (
             t.start
             + cost.setting_up(busy, gpu, FITTED)
+            + (waves - 1) * FITTED.restart
             + norm(FITTED.chip_corner, busiest * t.step + (waves - 1) * t.store, chip)
         )
 

@@ -39,7 +39,6 @@ def price_step(
         ) * c.shared_per_mb
         issuing = c.load_step + c.load_issue * _loads(problem, shape, cluster)
         first += (shape.lanes - 1) * c.lane_start
-        tensor *= c.three_consumers if shape.consumers == 3 else 1
         if right.is_blocked and not right.one_scale:
             tensor += tile_m * columns * 4 / 1e6 * c.scaling_per_mb
         # Consumers work side by side, and those that wait for each wgmma feel its latency.

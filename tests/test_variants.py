@@ -53,6 +53,7 @@ from streamk.problem import Matrix, Problem, Scale
 from streamk.schedulers import policies
 from streamk.schedulers.clusters import ALONE, CLUSTERS
 from streamk.schedulers.schedules import DealtSchedule
+from streamk.torch_dtypes import to_torch
 
 pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget
@@ -318,7 +319,7 @@ def test_pieces_merge_into_a_wgmma_for_each_width_and_an_unknown_form_raises():
 @pytest.mark.parametrize("dtype", [dtypes.BF16, dtypes.FP8], ids=["bf16", "fp8"])
 def test_repack(kernel_device, dtype, layout, axis):
     shape = (80, 304) if layout in "RC" else (77, 301)
-    element = getattr(torch, dtype.torch)
+    element = to_torch(dtype)
     source, _ = among_nans(shape, element, layout, kernel_device)
     source.copy_(torch.randn(shape).to(element))
     matrix = Matrix(dtype, shape, source.stride(), source.data_ptr() % 16 == 0)

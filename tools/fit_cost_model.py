@@ -30,11 +30,12 @@ from streamk.bench.classes import CLASSES, Setup
 from streamk.bench.duel import allowing_tf32
 from streamk.bench.products import Product
 from streamk.constants import FITTED, Constants
+from streamk.explanation import sides
 from streamk.inputs import Inputs
 from streamk.kernel_shapes import HopperShape
 from streamk.launch import Launch
 from streamk.options import Options
-from streamk.plans import Candidate, Plan, sides
+from streamk.plans import Candidate, Plan
 from streamk.problem import Problem
 from streamk.schedulers import policies
 from streamk.schedulers.clusters import Cluster
@@ -51,7 +52,7 @@ BOUNDS = {
     "tensor_slowdown": (1, 2),
     "memory_slowdown": (1, 2),
     "l2_in_step": (0.7, 1.5),
-    "three_consumers": (1, 1.2),
+    "registers_alone": (2, 3),
     "shared_writes": (0.2, 1),
     "l2_out_of_step": (0.3, 2.5),
     "load_per_mb": (3, 20),

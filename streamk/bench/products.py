@@ -6,9 +6,9 @@ import torch
 
 from ..calls import matmul, plan
 from ..dtypes import BF16, PROMOTION_INTERVAL
+from ..explanation import sides
 from ..options import Options
 from ..planner import kernel_shapes
-from ..plans import sides
 from ..quantization import quantize
 from ..schedulers import Trace
 from ..schedulers.space import ceil_div

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from rich.table import Table
 
-from ..plans import sides
+from ..explanation import sides
 from .results import FORMAT, Result
 
 _COUNTS = {"batch": "B", "experts": "G"}

@@ -12,7 +12,7 @@ from ..bench.classes import CLASSES, AnySetup
 from ..bench.draws import AnyShape, Batch, Routed, Step
 from ..bench.results import Result
 from ..bench.shapes import read_shapes
-from ..plans import sides
+from ..explanation import sides
 from ..schedulers.drafts import drafting
 from . import flags
 from .outcomes import EXPECTED_ERRORS, check_writable, reporting_errors

@@ -24,7 +24,7 @@ class Quantized(NamedTuple):
 
 
 def checked_block(dtype: object, block: Any) -> Block:
-    dtypes.from_torch("dtype", dtype, dtypes.OCP + dtypes.FNUZ)
+    dtypes.from_torch("dtype", dtype, dtypes.EIGHT_BIT)
     block = tuple(block) if isinstance(block, list) else block
     if block not in _BLOCKS:
         raise ValueError(f"block must be one of {', '.join(map(str, _BLOCKS))}, not {block!r}")
@@ -38,7 +38,7 @@ def from_wide(weight: torch.Tensor, dtype: torch.dtype, block: Block) -> Quantiz
 
 def from_stored(weight: torch.Tensor, scale: torch.Tensor | float) -> Quantized:
     """The scale's shape says what its blocks are."""
-    n, k = checked_matrix("weight", signature("weight", weight), dtypes.OCP + dtypes.FNUZ).shape
+    n, k = checked_matrix("weight", signature("weight", weight), dtypes.EIGHT_BIT).shape
     if not isinstance(scale, torch.Tensor):
         scale = weight.new_tensor(number("scale", scale, " or a tensor"), dtype=torch.float32)
     dtypes.from_torch("scale's dtype", scale.dtype, dtypes.WIDE)
