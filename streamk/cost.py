@@ -17,7 +17,7 @@ from .schedulers import IterationSpace, summation
 from .schedulers.clusters import ALONE, Cluster
 from .schedulers.policies import Deal
 from .schedulers.space import ceil_div
-from .steps import norm, price_step
+from .steps import Step, norm, price_step
 
 # The part of an expert's weights that each further row of its tiles reads from device memory again.
 # Groups begin anywhere in a wave, so their workers are less in step than a single product's.
@@ -36,7 +36,7 @@ class Estimate(NamedTuple):
 class Model:
     """Prices the deals of one problem at one kernel shape.
 
-    Its space and workers are those of the clusters.
+    Its space and workers are those of the clusters. `step` is its price, if that is known.
     """
 
     def __init__(
@@ -47,6 +47,7 @@ class Model:
         workers: int,
         constants: Constants = FITTED,
         cluster: Cluster = ALONE,
+        step: Step | None = None,
     ) -> None:
         self._shape = shape
         self._size = size = cluster.size
@@ -60,7 +61,7 @@ class Model:
         self._length, self._across = space.tiles_along, space.tiles_across
         c, (tile_m, tile_n, _) = constants, shape.tile
         self._start = start_time(problem, gpu, shape, c)
-        step = price_step(problem, gpu, shape, cluster, c)
+        step = step or price_step(problem.formats, gpu, shape, cluster, c)
 
         # TMA reads nothing past an edge, so the chip's traffic follows the average tile.
         rows, columns = space.batch * space.m / space.tiles_m, space.n / space.tiles_n
@@ -124,8 +125,7 @@ class Model:
         power = all_steps * self._step_power
         l2 = all_steps * self._step_mb * c.l2_per_mb
         device = memory_mb * 1e6 / self._gpu.bandwidth * c.memory_slowdown
-        time = norm(c.chip_corner, sm, power, l2, device) + (units - 1) * c.restart
-        return time, max(sm, power), max(l2, device)
+        return norm(c.chip_corner, sm, power, l2, device), max(sm, power), max(l2, device)
 
     def _footprint(self, tiles: float, band: int) -> tuple[float, float]:
         """The panels that consecutive tiles touch, in MB: across their bands, and along them."""

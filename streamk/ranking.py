@@ -16,7 +16,7 @@ WORKSPACE_LIMIT = 63_000_000  # for partials, which leaves 1 MB of 64 for counte
 # It divides every kernel's tile_m, so an M rounded up to it has the same tiles and the same deals.
 _ROW_GRAIN = WIDTH_GRAIN
 _FEWEST_CLUSTERED = 8  # workers
-_PRICED = 4  # of the shapes that screening puts first
+_PRICED = 2  # of the shapes that screening puts first
 
 
 def rank(
@@ -58,10 +58,10 @@ def _rank(
     order = screening.screened(problem, gpu, shapes, workers, free)
     ranked: list[tuple[tuple[int, float], Candidate]] = []
     any_fits = False
-    for place, (shape, cluster) in enumerate(order):
+    for place, (shape, cluster, step) in enumerate(order):
         if place >= _PRICED and any_fits:
             break
-        model = cost.Model(problem, gpu, shape, workers, cluster=cluster)
+        model = cost.Model(problem, gpu, shape, workers, cluster=cluster, step=step)
         slot = slot_bytes(problem, shape) * cluster.size
         if options.batch_invariant:
             named = _invariant_choices(model.space, model.workers, options, segments)

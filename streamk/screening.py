@@ -15,9 +15,9 @@ from .gpus import Gpu
 from .kernel_shapes import HopperShape, KernelShape
 from .problem import Problem
 from .schedulers.clusters import ALONE, CLUSTERS, Cluster
-from .steps import norm, price_step
+from .steps import Step, norm, price_step
 
-Option = tuple[KernelShape, Cluster]
+Option = tuple[KernelShape, Cluster, Step]
 
 
 class _Row(NamedTuple):
@@ -73,16 +73,12 @@ def screened(
     chip = norm(FITTED.chip_corner, steps * t.power, steps * t.l2, device)
 
     def lasting(busiest: Any, busy: Any) -> Any:
-        return (
-            t.start
-            + cost.setting_up(busy, gpu, FITTED)
-            + (waves - 1) * FITTED.restart
-            + norm(FITTED.chip_corner, busiest * t.step + (waves - 1) * t.store, chip)
-        )
+        running = norm(FITTED.chip_corner, busiest * t.step + (waves - 1) * t.store, chip)
+        return t.start + cost.setting_up(busy, gpu, FITTED) + running
 
-    times: Any = (
-        lasting(waves * depth, np.minimum(tiles, t.workers)) if free.keeps_tiles_whole else np.inf
-    )
+    times: Any = np.inf
+    if free.keeps_tiles_whole:
+        times = lasting(waves * depth, np.minimum(tiles, t.workers))
     if free.cuts:
         # Few tiles are cut into equal parts. Others stream, and their workers leave step.
         parts = np.floor(t.workers / tiles)
@@ -90,10 +86,8 @@ def screened(
         partials = np.where(parts > 1, (parts - 1) * tiles, t.workers)
         times = np.minimum(times, lasting(busiest, t.workers) + t.cut + partials * t.partial)
     if problem.may_copy:
-        times = (
-            times
-            + np.array([cost.start_time(problem, gpu, each, FITTED) for each in kernels])[t.kernel]
-        )
+        starts = [cost.start_time(problem, gpu, each, FITTED) for each in kernels]
+        times = times + np.array(starts)[t.kernel]
     useful = np.flatnonzero(is_useful)
     return (options[i] for i in useful[np.argsort(times[useful], kind="stable")])
 
@@ -116,17 +110,17 @@ def _table(
             can_cluster = clusters and isinstance(shape, HopperShape) and shape.can_cluster
             for cluster in CLUSTERS if can_cluster else (ALONE,):
                 placing = *cluster, cluster.among(workers) * cluster.size
-                options.append((shape, cluster))
-                rows.append((*tiling, *placing, *_prices(formats, gpu, shape, cluster)))
+                step = price_step(formats, gpu, shape, cluster, FITTED)
+                options.append((shape, cluster, step))
+                rows.append((*tiling, *placing, *_prices(formats, gpu, options[-1])))
     return options, _Row(*np.array(rows).T.copy())._replace(
         kernel=np.array([row[0] for row in rows])
     )
 
 
-def _prices(formats: Problem, gpu: Gpu, shape: KernelShape, cluster: Cluster) -> tuple[float, ...]:
+def _prices(formats: Problem, gpu: Gpu, option: Option) -> tuple[float, ...]:
     """A row's fields from `start` on."""
-    c = FITTED
-    step = price_step(formats, gpu, shape, cluster, c)
+    c, (shape, cluster, step) = FITTED, option
     loaded = step.megabytes[0] / cluster.across + step.megabytes[1] / cluster.down
     loaded *= 1 + c.straddling * formats.straddles
     partial = shape.tile[0] * shape.tile[1] * formats.halves * 4 / 1e6

@@ -34,11 +34,8 @@ def price_step(
     if isinstance(shape, HopperShape):
         left, right = fitting.sides(problem, shape)
         stages = fitting.count_stages(problem, shape, cluster)
-        shared = (
-            _read_bytes(problem, shape) / 1e6 + (a_mb + b_mb) * c.shared_writes
-        ) * c.shared_per_mb
+        shared = (_read_bytes(problem, shape) / 1e6 + a_mb + b_mb) * c.shared_per_mb
         issuing = c.load_step + c.load_issue * _loads(problem, shape, cluster)
-        first += (shape.lanes - 1) * c.lane_start
         if right.is_blocked and not right.one_scale:
             tensor += tile_m * columns * 4 / 1e6 * c.scaling_per_mb
         # Consumers work side by side, and those that wait for each wgmma feel its latency.

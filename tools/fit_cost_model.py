@@ -53,7 +53,6 @@ BOUNDS = {
     "memory_slowdown": (1, 2),
     "l2_in_step": (0.7, 1.5),
     "registers_alone": (2, 3),
-    "shared_writes": (0.2, 1),
     "l2_out_of_step": (0.3, 2.5),
     "load_per_mb": (3, 20),
     "load_latency": (0.2, 2),
@@ -129,8 +128,8 @@ def ranked(plan: Plan, count: int) -> list[Candidate]:
     problem, gpu, workers = plan.problem, plan.gpu, plan.workers
     kernels = fitting.hopper_shapes(problem, plan.promotes)
     order, candidates = screening.screened(problem, gpu, kernels, workers, screening.Freedom()), []
-    for shape, cluster in itertools.islice(order, 2 * count):
-        model = cost.Model(problem, gpu, shape, workers, cluster=cluster)
+    for shape, cluster, step in itertools.islice(order, 2 * count):
+        model = cost.Model(problem, gpu, shape, workers, cluster=cluster, step=step)
         choices = [*ranking.choices(model.space, model.workers, Options())][::-1]
         deals = {policies.deal(model.space, model.workers, *each): each for each in choices}
         candidates += [
