@@ -68,13 +68,15 @@ class Model:
         a_mb, b_mb = step.megabytes[0] * rows / tile_m, step.megabytes[1] * columns / tile_n
         panels = a_mb * space.k / space.tile[2], b_mb * space.k / space.tile[2]
         self._across_mb, self._along_mb = panels[::-1] if space.short_axis else panels
-        self._step_mb = (a_mb + b_mb) * (1 + c.straddling * problem.straddles)
+        self._step_mb = a_mb * step.l2_costs[0] + b_mb * step.l2_costs[1]
         self._partial_mb = tile_m * tile_n * problem.halves * 4 / 1e6
         self._result_mb = rows * columns * problem.out.dtype.itemsize / 1e6
         self._step_power = step.tensor * size * c.power_slowdown / gpu.sms
         self._step_power += self._step_mb * c.power_per_mb
         self._astray = 1 + c.straddling * _shares_line_ends(problem, shape)
-        self._step, self._store = step.time, step.store
+        readers = space.tiles_n * (cluster.across > 1), space.tiles_m * (cluster.down > 1)
+        self._step = queued(step.time, min(max(readers), self.workers), c)
+        self._store = step.store
         self._start += step.first
 
     def estimate(self, deal: Deal, segments: int = 1, tiles: int | None = None) -> Estimate:
@@ -195,6 +197,11 @@ def _shares_line_ends(problem: Problem, shape: KernelShape) -> bool:
         return False
     left, _ = fitting.sides(problem, shape)
     return left.matrix.line_axis != left.k_axis
+
+
+def queued(step: Any, readers: Any, c: Constants) -> Any:
+    """A step's time, if so many clusters load one block by multicast."""
+    return norm(c.sm_corner, step, readers * c.multicast_queue)
 
 
 def setting_up(busy: Any, gpu: Gpu, c: Constants) -> Any:

@@ -32,7 +32,6 @@ MOST_STAGES, _STAGES_ALONE = 12, 8
 _REGISTERS = {1: 184, 2: 196, 3: 128}
 _EPILOGUE_REGISTERS = 32
 _WIDEST_PROMOTED = 128
-_GROUPS_GRAIN = 32
 WARP_GROUP_THREADS = 128
 _FEW_ROWS, _BYTES_AHEAD = 64, 32 * 1024
 
@@ -175,9 +174,8 @@ def width_grain(problem: Problem, kernel: KernelShape) -> int:
     """By how much a kernel's tiles may differ in width for this problem; 0 if they may not."""
     if not isinstance(kernel, HopperShape) or not kernel.elastic:
         return 0
-    if problem.groups_rows:
-        # Their sizes are unknown, and the output's descriptor clips rows, and so not columns.
-        return _GROUPS_GRAIN if kernel.swapped else kernel.widths[0]
+    if problem.groups_rows and not kernel.swapped:
+        return kernel.widths[0]  # the output's descriptor clips rows, so it cannot clip columns
     is_along_lines = problem.out.inner_axis != kernel.swapped
     return max(WIDTH_GRAIN, is_along_lines * ALIGNMENT // problem.out.dtype.itemsize)
 

@@ -18,6 +18,8 @@ from .schedulers.clusters import ALONE, CLUSTERS, Cluster
 from .steps import Step, norm, price_step
 
 Option = tuple[KernelShape, Cluster, Step]
+# The sizes of groups are only typical, so a closer fit to them would be chance.
+_GROUPS_GRAIN = 32
 
 
 class _Row(NamedTuple):
@@ -55,6 +57,8 @@ def screened(
 ) -> Iterator[Option]:
     """The kernels' options, likeliest first. Of widths that tile alike, only the narrowest."""
     grains = tuple(free.narrows and fitting.width_grain(problem, each) for each in kernels)
+    if problem.groups_rows:
+        grains = tuple(grain and max(grain, _GROUPS_GRAIN) for grain in grains)
     workers = min(workers, gpu.sms)
     options, t = _table(problem.formats, gpu, kernels, grains, workers, free.clusters)
     space = problem.space((1, 1, 1))
@@ -72,8 +76,11 @@ def screened(
     device = moved / gpu.bandwidth * FITTED.memory_slowdown
     chip = norm(FITTED.chip_corner, steps * t.power, steps * t.l2, device)
 
+    readers = np.maximum(across / t.across * (t.across > 1), down / t.down * (t.down > 1))
+    step = cost.queued(t.step, np.minimum(readers, t.workers / t.across / t.down), FITTED)
+
     def lasting(busiest: Any, busy: Any) -> Any:
-        running = norm(FITTED.chip_corner, busiest * t.step + (waves - 1) * t.store, chip)
+        running = norm(FITTED.chip_corner, busiest * step + (waves - 1) * t.store, chip)
         return t.start + cost.setting_up(busy, gpu, FITTED) + running
 
     times: Any = np.inf
@@ -102,13 +109,14 @@ def _table(
     clusters: bool,
 ) -> tuple[list[Option], _Row]:
     options, rows = [], []
+    possible = [each for each in CLUSTERS if each.among(workers)]
     for number, (kernel, grain) in enumerate(zip(kernels, grains, strict=True)):
         shapes = fitting.every_width(kernel, grain)
         for shape, following in zip(shapes, [*shapes[1:], shapes[-1]], strict=True):
             sides = zip(following.tile[:2], shape.tile, strict=False)
             tiling = number, *shape.tile, *(side * (side < own) for side, own in sides)
             can_cluster = clusters and isinstance(shape, HopperShape) and shape.can_cluster
-            for cluster in CLUSTERS if can_cluster else (ALONE,):
+            for cluster in possible if can_cluster else (ALONE,):
                 placing = *cluster, cluster.among(workers) * cluster.size
                 step = price_step(formats, gpu, shape, cluster, FITTED)
                 options.append((shape, cluster, step))
@@ -121,8 +129,8 @@ def _table(
 def _prices(formats: Problem, gpu: Gpu, option: Option) -> tuple[float, ...]:
     """A row's fields from `start` on."""
     c, (shape, cluster, step) = FITTED, option
-    loaded = step.megabytes[0] / cluster.across + step.megabytes[1] / cluster.down
-    loaded *= 1 + c.straddling * formats.straddles
+    loaded = step.megabytes[0] * step.l2_costs[0] / cluster.across
+    loaded += step.megabytes[1] * step.l2_costs[1] / cluster.down
     partial = shape.tile[0] * shape.tile[1] * formats.halves * 4 / 1e6
     return (
         step.first + step.store * c.last_store,

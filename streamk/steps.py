@@ -17,6 +17,7 @@ class Step(NamedTuple):
     first: float  # more, for a worker's first
     store: float  # a tile's epilogue
     megabytes: tuple[float, float]  # that it loads of a, and of b
+    l2_costs: tuple[float, float]  # of each of those, against a plain load's
 
 
 def price_step(
@@ -35,7 +36,8 @@ def price_step(
         left, right = fitting.sides(problem, shape)
         stages = fitting.count_stages(problem, shape, cluster)
         shared = (_read_bytes(problem, shape) / 1e6 + a_mb + b_mb) * c.shared_per_mb
-        issuing = c.load_step + c.load_issue * _loads(problem, shape, cluster)
+        first += (shape.consumers - 1) * c.consumer_start
+        issuing = c.load_step
         if right.is_blocked and not right.one_scale:
             tensor += tile_m * columns * 4 / 1e6 * c.scaling_per_mb
         # Consumers work side by side, and those that wait for each wgmma feel its latency.
@@ -51,16 +53,22 @@ def price_step(
             threads += tensor / shape.consumers * c.registers_alone
     down, across = map(math.log2, cluster)
     loaded = a_mb * c.shared_load**across + b_mb * c.shared_load**down
-    load = loaded * (1 + c.straddling * problem.straddles) * c.load_per_mb
+    straddling = 1 + c.straddling * problem.straddles
+    load = loaded * straddling * c.load_per_mb
     latency = c.load_latency / (stages - 1)
     limits = tensor * c.tensor_slowdown, threads, load, latency, issuing, shared
     time = (c.step + norm(c.sm_corner, *limits)) * c.cluster_slowdown ** (down + across)
-    time *= c.both_shared if down and across else 1
     store = c.unit + tile_m * tile_n * problem.out.dtype.itemsize / 1e6 * c.store_per_mb
     store += c.clipped_store * (tile_n % 64 > 0)
     run_bytes = problem.out.run * problem.out.dtype.itemsize
     store *= 1 if run_bytes == ALIGNMENT else c.word_store if run_bytes == 4 else c.unaligned_store
-    return Step(tensor, time, first, store, (a_mb, b_mb))
+    store *= (
+        c.half_sectors if run_bytes == ALIGNMENT and tile_n * problem.out.dtype.itemsize % 32 else 1
+    )
+    a_cost, b_cost = (c.multicast_l2 if side > 1 else 1 for side in (cluster.across, cluster.down))
+    return Step(
+        tensor, time, first, store, (a_mb, b_mb), (a_cost * straddling, b_cost * straddling)
+    )
 
 
 def norm(power: float, *limits: Any) -> Any:
@@ -77,12 +85,6 @@ def _read_bytes(problem: Problem, shape: HopperShape) -> float:
     rows = shape.consumers * shape.rows
     rereads = 1 if shape.in_registers else len(shape.wgmmas)
     return (rows * rereads * left + rows // 64 * shape.width * right) * shape.depth * problem.halves
-
-
-def _loads(problem: Problem, shape: HopperShape, cluster: Cluster) -> float:
-    """The copies that the busier producer starts."""
-    of_a, of_b = fitting.oriented(shape, shape.consumers, len(shape.wgmmas))
-    return max(of_a / cluster.across, of_b * problem.halves / cluster.down)
 
 
 def _reread_factor(shape: KernelShape, constants: Constants) -> float:

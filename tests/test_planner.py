@@ -61,6 +61,12 @@ def test_screening_loses_little_against_pricing_every_shape(monkeypatch):
     assert losses.max() < 1.15
 
 
+@pytest.mark.filterwarnings("error")
+def test_few_workers_get_only_clusters_that_they_can_form():
+    for workers in range(1, 20):
+        assert plan(1024, 1024, 1024, workers=workers).cluster.among(workers) > 0
+
+
 def test_a_tile_is_as_wide_as_fills_the_machine():
     chosen = plan(1079, 4096, 7168, policy="data_parallel")
     assert chosen.kernel_shape.trim > 0
@@ -77,6 +83,10 @@ def test_few_rows_need_no_copy_of_an_unaligned_weight(layout):
         return streamk.plan(a, b, "h100").repacks[1] is not None
 
     assert [copies_b(m) for m in (1, 17, 64, 4096)] == [False, False, False, True]
+
+
+def test_few_columns_need_no_copy_of_a_large_unaligned_a():
+    assert [plan(8000, n, 5055).repacks[0] is not None for n in (128, 4096)] == [False, True]
 
 
 @pytest.mark.parametrize("shape", [(1, 28672, 8192), (4096, 4096, 4096), (300, 5120, 13824)])

@@ -57,7 +57,6 @@ BOUNDS = {
     "load_per_mb": (3, 20),
     "load_latency": (0.2, 2),
     "cluster_slowdown": (0.9, 1.2),
-    "both_shared": (0.9, 1.2),
     "shared_load": (0.5, 1.1),
     "sm_corner": (2, 16),
     "chip_corner": (3, 16),

@@ -44,6 +44,9 @@ def produce_scales(unit, shared, variant: gl.constexpr):
             async_copy.mbarrier_arrive(pipeline.full.index(cursor.stage), increment_count=False)
             cursor = advance(pipeline, cursor, variant)
         unit = read_unit(table, unit.next_row)
+    # The warp ends after this, and its copies must not outlive it.
+    async_copy.commit_group()
+    async_copy.wait_group(0)
 
 
 @gluon.jit
