@@ -175,7 +175,7 @@ def test_the_units_of_a_flat_tile_each_get_a_slot(case):
 
 @given(cases())
 def test_a_cluster_runs_in_lockstep_on_shared_panels(case):
-    space, workers = IterationSpace(*case[:4]), 4 * case[4] + 4
+    space, workers = IterationSpace(*case[:4]), 4 * case[4] + 8
     for cluster in filter(lambda each: each.fits(space), CLUSTERS):
         deal = policies.deal(cluster.space(space), cluster.among(workers), *case[5:])
         s = schedulers.Schedule(space, workers, "", cluster.units(space, workers, deal))
@@ -192,7 +192,7 @@ def test_a_cluster_runs_in_lockstep_on_shared_panels(case):
 def test_a_deal_passes_the_checks_and_shares_its_table(case, reduction, batch, is_square):
     """Where M passes N within one row of tiles, the order of the tiles turns."""
     m, n, k, tile, workers, policy, splits = case
-    n, workers = m if is_square else n, 4 * workers + 4
+    n, workers = m if is_square else n, 4 * workers + 8
     for rows in m, m + 1, max(m - 1, 1):
         space = IterationSpace(rows, n, k, tile, batch)
         for cluster in [each for each in CLUSTERS if each.fits(space)]:

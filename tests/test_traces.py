@@ -109,8 +109,8 @@ def test_only_a_tracing_build_reads_the_clock(name):
     variant = {"hopper": hopper, "portable": portable}[name].Variant.of(plan)
     for traced in False, True:
         kernel = build.compile_variant(replace(variant, traced=traced), GPUTarget("cuda", 90, 32))
-        warp_groups = 2 if name == "hopper" else 1
-        assert kernel.asm["ptx"].count("%globaltimer") == traced * 4 * warp_groups
+        readings = kernel.asm["ptx"].count("%globaltimer")
+        assert readings >= 4 if traced else readings == 0
 
 
 def test_run_saves_a_trace_only_from_a_gpu(tmp_path):

@@ -24,7 +24,9 @@ def built(monkeypatch):
 
     def load(variant, device):
         noted.loaded.add(variant)
-        return build.Loaded(lambda *arguments: lambda: None, [])
+        types = build.leaves(variant.source().types)
+        maps = [{"block_size": [1, 1]} for _, leaf in types if leaf.startswith("tensordesc")]
+        return build.Loaded(lambda *arguments: lambda: None, maps)
 
     monkeypatch.setattr(devices, "gpu_of", lambda device: gpus.H100)
     monkeypatch.setattr(build, "compile_variant", lambda variant, _: noted.compiled.add(variant))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from streamk import fitting, planner, ranking
+from streamk import fitting, planner
 from streamk.arguments import read_call
 from streamk.bench.classes import Setup
 from streamk.bench.draws import Shape
@@ -20,6 +20,8 @@ from streamk.kernel_shapes import KernelShape
 from streamk.launch import KERNELS, Launch
 from streamk.options import Options
 from streamk.plans import Plan
+from streamk.schedulers.clusters import ALONE
+from streamk.schedulers.schedules import dealt
 
 META = torch.device("meta")
 _TYPICAL = 4096, 4096, 4096
@@ -65,17 +67,12 @@ class Kernel(NamedTuple):
         return [layout for layout, kind in kinds.items() if self.shape in _shapes(kind)]
 
     def plan(self, product: Product, workers: int) -> Plan:
-        """The planner's best for this shape, which on whole waves cuts no tile."""
+        """Of whole tiles, and in no cluster."""
         plan, shape = product.plan, self.shape
-        best, *_ = ranking.rank(
-            plan.problem, plan.gpu, [shape], workers, 1, Options(tile=shape.tile)
-        )
+        schedule = dealt(plan.problem.space(shape.tile), workers, "data_parallel", None)
+        executor = self.kind.executor
         return replace(
-            plan,
-            executor=self.kind.executor,
-            kernel_shape=shape,
-            schedule=planner.schedule_of(best, plan.problem.space(shape.tile), workers),
-            cluster=best.cluster,
+            plan, executor=executor, kernel_shape=shape, schedule=schedule, cluster=ALONE
         )
 
     def call(self, product: Product, workers: int, device: torch.device) -> Callable[..., Any]:

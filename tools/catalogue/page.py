@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from streamk.fitting import MOST_STAGES
 from streamk.kernel_shapes import HopperShape
 
 from .conflicts import METRICS, STEPS, Conflicts
@@ -22,6 +23,7 @@ _LEGEND = f"""\
 |---|---|
 | Tile, step | M x N, and the K of one step. A range is one kernel, measured at its widest. \
 ᵀ computes the transposed product |
+| Stages | Of its widest tile. Narrower ones get up to {MOST_STAGES} |
 | Layouts | Those read without a copy: A then B, row- or column-major. Each has its own build, \
 and the first is measured |
 | Registers | A thread's at launch / the most that the code names. Hopper's consumers take \
@@ -29,7 +31,8 @@ registers from its producers |
 | Spills | `LDL` and `STL` instructions in the main loops / bytes of stack in all |
 | Conflicts | Shared-memory wavefronts beyond the ideal: a step in the main loop / a tile \
 outside it |
-| Speed | On {WAVES} whole waves with K = {DEPTH:,}. Tiles of up to {NARROW_ROWS} rows are timed \
+| Speed | On {WAVES} whole waves with K = {DEPTH:,}, in no cluster. Tiles of up to \
+{NARROW_ROWS} rows are timed \
 with M of one tile, in bytes moved |
 
 Each kernel writes the default output, with no bias or activation. Where a heading names both BF16
