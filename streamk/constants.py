@@ -36,6 +36,7 @@ class Constants(NamedTuple):
     half_sectors: float = 1.49  # of the time, if the tile ends within 32 bytes
     word_store: float = 2.19  # of the time that TMA takes, if lines are aligned to 4 bytes
     unaligned_store: float = 2.47  # or not even that
+    short_lines: float = 1.9  # of either, if they leave 32 columns at a time
     last_store: float = 0.626  # of the time that the others take
     flush_per_mb: float = 0.144  # of the last wave's results
     # The chip

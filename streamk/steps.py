@@ -58,17 +58,24 @@ def price_step(
     latency = c.load_latency / (stages - 1)
     limits = tensor * c.tensor_slowdown, threads, load, latency, issuing, shared
     time = (c.step + norm(c.sm_corner, *limits)) * c.cluster_slowdown ** (down + across)
-    store = c.unit + tile_m * tile_n * problem.out.dtype.itemsize / 1e6 * c.store_per_mb
-    store += c.clipped_store * (tile_n % 64 > 0)
-    run_bytes = problem.out.run * problem.out.dtype.itemsize
-    store *= 1 if run_bytes == ALIGNMENT else c.word_store if run_bytes == 4 else c.unaligned_store
-    store *= (
-        c.half_sectors if run_bytes == ALIGNMENT and tile_n * problem.out.dtype.itemsize % 32 else 1
-    )
+    store = _price_store(problem, shape, c)
     a_cost, b_cost = (c.multicast_l2 if side > 1 else 1 for side in (cluster.across, cluster.down))
     return Step(
         tensor, time, first, store, (a_mb, b_mb), (a_cost * straddling, b_cost * straddling)
     )
+
+
+def _price_store(problem: Problem, shape: KernelShape, c: Constants) -> float:
+    """As if the output were row-major."""
+    (tile_m, tile_n, _), itemsize = shape.tile, problem.out.dtype.itemsize
+    time = c.unit + tile_m * tile_n * itemsize / 1e6 * c.store_per_mb
+    time += c.clipped_store * (tile_n % 64 > 0)
+    run_bytes = problem.out.run * itemsize
+    if run_bytes == ALIGNMENT:
+        return time * (c.half_sectors if tile_n * itemsize % 32 else 1)
+    if isinstance(shape, HopperShape) and not shape.swapped and shape.widths[0] < 64:
+        time *= c.short_lines
+    return time * (c.word_store if run_bytes == 4 else c.unaligned_store)
 
 
 def norm(power: float, *limits: Any) -> Any:
