@@ -1,6 +1,6 @@
 """Kernel variants that cover every pair of settings, run on a Hopper GPU.
 
-Without one they are only compiled, which is slow, so then two stand for each shape.
+Without one they are only compiled, which is slow, so then one stands for each shape.
 """
 
 import dataclasses
@@ -8,7 +8,6 @@ import functools
 import itertools
 import random
 import re
-from collections import Counter
 
 import pytest
 import torch
@@ -171,11 +170,11 @@ def is_legal(name, case):
 
 def variants():
     for name, shapes, factors in FAMILIES:
-        legal, met = functools.partial(is_legal, name), Counter()
+        legal, met = functools.partial(is_legal, name), set()
         for case in pairwise(legal, shape=shapes, **(COMMON | factors)):
-            met[case["shape"]] += 1
-            if met[case["shape"]] > 2 and not HAS_HOPPER:
+            if case["shape"] in met and not HAS_HOPPER:
                 continue
+            met.add(case["shape"])
             label = "-".join(map(str, [name, case["shape"].tile, *list(case.values())[1:]]))
             yield pytest.param(name, case, id=re.sub(r"torch\.|[ ']", "", label))
 

@@ -91,6 +91,8 @@ class Race:
         self._graphs = {job: _captured(job) for job in itertools.chain(*self._jobs)}
         self._rounds = 0
         self.launches = Counter[tuple[str, str]]()
+        for job in self._graphs:  # Each has run once, before its capture.
+            self.launches[_label(job)] += job.case.launches
         torch.cuda.synchronize()
 
     def run_round(self) -> None:
