@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-# Integers from one counter to the next: a 32-byte sector each, shared by a worker's warp groups.
+# Integers from one counter to the next: a 32-byte sector each, shared by a worker's lanes.
 COUNTER_STRIDE = 8
 _FEWEST_COUNTERS = 256
 _RELAXED_CAPTURE = 2

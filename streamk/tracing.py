@@ -35,7 +35,7 @@ def trace(a: torch.Tensor, b: torch.Tensor, **options: Any) -> Trace:
     launch.run(inputs, out)
     a.new_empty(2 * plan.gpu.l2_bytes, dtype=torch.uint8).amax()
     launch.run(inputs, out)
-    # A unit has passed a moment when the last of its warp groups has.
+    # A unit has passed a moment when the last of its lanes has.
     nanoseconds = stamps.amax(1).cpu().numpy()[rows]
     # The clock may tick between these two in a unit that gathers nothing, which is no wait.
     alone = ~np.isin(np.arange(len(rows)), gatherers(plan.schedule, plan.reduction))

@@ -17,7 +17,7 @@ counter holds the arrivals, the departures and the marks, and the last to depart
 So slots need no contents before a launch, and counters are zero again after it.
 
 A sum is a tuple of fragments. Each has a place in a slot: its offsets, and a mask of those that the
-tile uses. `lane` numbers the warp groups of a worker, which reduce their own rows independently.
+tile uses. `lane` numbers the parts of a worker that reduce their own rows independently.
 """
 
 from typing import Any, NamedTuple

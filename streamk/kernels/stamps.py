@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..schedulers.traces import MOMENTS
 
-# A table's row has a stamp for each moment of each of a worker's warp groups.
+# A table's row has a stamp for each moment of each of a worker's lanes.
 LANES = 3
 _LANES, _MOMENTS = tl.constexpr(LANES), tl.constexpr(len(MOMENTS))
 BEGIN, MULTIPLIED, GATHERED, END = map(tl.constexpr, range(len(MOMENTS)))
