@@ -1,6 +1,7 @@
 """Kernel variants that cover every pair of settings, run on a Hopper GPU.
 
-Without one they are only compiled, which is slow, so then one stands for each shape.
+Without one they are only compiled, which is slow, so then one stands for each shape and its
+transposed twin.
 """
 
 import dataclasses
@@ -172,9 +173,10 @@ def variants():
     for name, shapes, factors in FAMILIES:
         legal, met = functools.partial(is_legal, name), set()
         for case in pairwise(legal, shape=shapes, **(COMMON | factors)):
-            if case["shape"] in met and not HAS_HOPPER:
+            outline = tuple((vars(case["shape"]) | {"swapped": None}).items())
+            if outline in met and not HAS_HOPPER:
                 continue
-            met.add(case["shape"])
+            met.add(outline)
             label = "-".join(map(str, [name, case["shape"].tile, *list(case.values())[1:]]))
             yield pytest.param(name, case, id=re.sub(r"torch\.|[ ']", "", label))
 
