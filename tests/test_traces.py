@@ -109,8 +109,9 @@ def test_only_a_tracing_build_reads_the_clock(name):
     variant = {"hopper": hopper, "portable": portable}[name].Variant.of(plan)
     for traced in False, True:
         kernel = build.compile_variant(replace(variant, traced=traced), GPUTarget("cuda", 90, 32))
-        readings = kernel.asm["ptx"].count("%globaltimer")
-        assert readings >= 4 if traced else readings == 0
+        # The Hopper kernel stamps "gathered" on two paths: a cut tile's, and a whole one's.
+        readings = 5 if name == "hopper" else 4
+        assert kernel.asm["ptx"].count("%globaltimer") == traced * readings
 
 
 def test_run_saves_a_trace_only_from_a_gpu(tmp_path):
