@@ -65,6 +65,14 @@ def test_named_activations(executor, activation):
         testing.assert_close(c, a, b, executor=executor.name, **{**options, "bias": bias.roll(1)})
 
 
+def test_gelu_is_accurate_everywhere(executor):
+    far = torch.logspace(1, 38, 500)
+    x = torch.cat([torch.linspace(-10, 10, 3001), far, -far, 1 / far]).to(executor.device)
+    a, b = pair(1, len(x), 16, device=executor.device)
+    c = executor.matmul(a, b, alpha=0, bias=x, activation="gelu", out_dtype=FP32)[0]
+    assert ((c - functional.gelu(x.double())).abs() <= 2.0**-21 * x.abs()).all()
+
+
 @pytest.mark.parametrize("activation", FUNCTIONS)
 def test_activations_keep_nan_and_do_not_overflow(executor, activation):
     a, b = pair(4, 8, 16, device=executor.device)

@@ -4,6 +4,14 @@ import triton
 import triton.language as tl
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
+# A polynomial, highest power first, fitted to log2 of the normal distribution's tail beyond |x|.
+# It gives the tail to within 6e-8, and falls without end.
+_LOG2_TAIL = tl.constexpr(
+    (
+        *(-7.961723e-07, 1.473312e-05, -7.1663446e-05, -0.00039906593),
+        *(0.0073768753, -0.052686557, -0.45915622, -1.1511097, -1.0),
+    )
+)
 
 
 @triton.jit
@@ -13,8 +21,12 @@ def relu(x):
 
 @triton.jit
 def gelu(x):
-    half = 0.5 * x
-    return tl.fma(half, tl.erf(x * 0.7071067811865476), half)
+    # erf branches, and an unrolled epilogue then takes several times as long.
+    size, exponent = tl.abs(x), _LOG2_TAIL[0]
+    for i in tl.static_range(1, len(_LOG2_TAIL.value)):
+        exponent = tl.fma(exponent, size, _LOG2_TAIL[i])
+    tail = tl.exp2(exponent)
+    return x * tl.where(x < 0, tail, 1.0 - tail)
 
 
 @triton.jit
