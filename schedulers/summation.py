@@ -13,6 +13,7 @@ Worker 0 has to wait for nobody, and by induction every worker ends. No policy c
 when workers start one at a time.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -21,11 +22,13 @@ from numpy.typing import NDArray
 from .space import Ints, Tile, ceil_div
 
 
+@functools.lru_cache(maxsize=1024)
 def fan_in(tile: Tile) -> int:
     """The most partials one unit gathers. A level costs a round trip; a partial costs its bytes."""
     return min(max(round(math.sqrt(2**19 / (tile[0] * tile[1]))), 4), 32)
 
 
+@functools.lru_cache(maxsize=1024)
 def flat_counts(tile: Tile) -> range:
     """The counts of units that make a tile flat: from where one gatherer would read 192 KB."""
     area = tile[0] * tile[1]

@@ -18,9 +18,6 @@ class Constants(NamedTuple):
     registers_alone: float = 2.0
     promoted_step: float = 0.0664
     promoted_alone: float = 1.43  # a consumer's step, over its share of the tensor time
-    by_threads_per_mb: float = 31.9  # of the operand that they load
-    by_threads_shared: float = 0.399  # of the time in which others use shared memory
-    by_threads_start: float = 1.53
     consumer_start: float = 0.18  # for each further one
     left_reread: float = 77.3  # wgmma columns that take as long as reading its left operand
     shared_per_mb: float = 1.77  # of shared memory, which TMA writes and every wgmma reads

@@ -192,8 +192,8 @@ class Model:
 
 
 def _shares_line_ends(problem: Problem, shape: KernelShape) -> bool:
-    """Whether threads load unaligned lines across K, whose ends the next tile loads too."""
-    if not (isinstance(shape, HopperShape) and shape.by_threads):
+    """Whether it loads unaligned lines across K, whose ends the next tile loads too."""
+    if not (isinstance(shape, HopperShape) and shape.in_strands):
         return False
     left, _ = fitting.sides(problem, shape)
     return left.matrix.line_axis != left.k_axis

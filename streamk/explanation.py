@@ -82,5 +82,5 @@ def _tile(shape: KernelShape) -> str:
     left = "b" if shape.swapped else "a"
     notes = ", operands swapped" * shape.swapped
     notes += f", {left} through registers" * shape.in_registers
-    notes += f", {left} loaded by threads" * shape.by_threads
+    notes += " and not aligned" * shape.in_strands
     return sides(shape.tile) + notes

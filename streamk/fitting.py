@@ -9,9 +9,9 @@ from .dtypes import PROMOTION_INTERVAL
 from .gpus import Gpu
 from .kernel_shapes import (
     HOPPER_16_BIT,
-    HOPPER_BY_THREADS,
     HOPPER_FP8,
     HOPPER_IN_REGISTERS,
+    HOPPER_IN_STRANDS,
     PORTABLE,
     WIDTH_GRAIN,
     HopperShape,
@@ -33,6 +33,8 @@ _REGISTERS = {1: 184, 2: 196, 3: 128}
 _EPILOGUE_REGISTERS = 32
 _WIDEST_PROMOTED = 128
 WARP_GROUP_THREADS = 128
+# Of 16-bit lines. Those that are so far apart are aligned alike.
+STRANDS = ALIGNMENT // 2
 _FEW_ROWS, _BYTES_AHEAD = 64, 32 * 1024
 
 T = TypeVar("T")
@@ -75,13 +77,17 @@ def sides(problem: Problem, shape: HopperShape) -> tuple[Side, Side]:
 
 
 def stage_bytes(problem: Problem, shape: HopperShape) -> int:
-    total = 0
-    for side, blocks in zip(sides(problem, shape), (shape.consumers, 1), strict=True):
+    left, right = sides(problem, shape)
+    total = left.halves * margin_bytes(shape)
+    for side, lines in (left, shape.height), (right, right.lines):
         scales = 4 * side.is_blocked
-        total += (
-            blocks * side.halves * side.lines * (shape.depth * side.matrix.dtype.itemsize + scales)
-        )
+        total += side.halves * lines * (shape.depth * side.matrix.dtype.itemsize + scales)
     return total
+
+
+def margin_bytes(shape: HopperShape) -> int:
+    """What strands add to a left block, whichever way its lines run."""
+    return shape.in_strands * max(shape.height, shape.depth) * ALIGNMENT
 
 
 def ring_bytes(problem: Problem, shape: HopperShape) -> int:
@@ -99,13 +105,21 @@ def count_stages(problem: Problem, shape: HopperShape, cluster: Cluster) -> int:
 
 
 def stage_pitch(problem: Problem, shape: HopperShape) -> int:
-    """From one stage to the next. An elastic shape's lack the lines that its launch does not load.
-
-    Lines that run across K are loaded by whole pieces.
-    """
-    is_along_k = oriented(shape, *tma_axes(problem, shape))[1] in (int(shape.swapped), None)
-    unloaded = shape.trim if is_along_k else shape.trim // shape.widths[0] * shape.widths[0]
+    """From one stage to the next. An elastic shape's lack the lines that a launch does not load."""
+    unloaded = sum(shape.widths) - loaded_width(problem, shape)
     return stage_bytes(problem, shape) - unloaded * shape.depth * problem.itemsize
+
+
+def loaded_width(problem: Problem, shape: HopperShape) -> int:
+    """Lines that run across K are loaded by whole pieces."""
+    piece = shape.widths[0] if shape.elastic and is_right_across(problem, shape) else 1
+    return shape.width + -shape.width % piece
+
+
+def is_right_across(problem: Problem, shape: HopperShape) -> bool:
+    """Whether the kernel meets a right operand whose lines run across K, copied or not."""
+    in_place, copy = (oriented(shape, *axes(problem, shape))[1] for axes in (tma_axes, repacks))
+    return (copy if in_place is None else in_place) != shape.swapped
 
 
 def steps_ahead(problem: Problem, shape: HopperShape) -> int:
@@ -131,10 +145,10 @@ def tma_axes(problem: Problem, shape: HopperShape) -> tuple[int | None, int | No
 
     a, b = problem.a, problem.b
     b_transposes = (b_transposes or b.dtype.itemsize == 2) and problem.halves_are_aligned
-    a_by_threads, b_by_threads = oriented(shape, shape.by_threads, False)
+    a_in_strands, b_in_strands = oriented(shape, shape.in_strands, False)
     return (
-        a.line_axis if a_by_threads else axis(a, 1, a_transposes or a.dtype.itemsize == 2),
-        b.line_axis if b_by_threads else axis(b, 0, b_transposes),
+        a.line_axis if a_in_strands else axis(a, 1, a_transposes or a.dtype.itemsize == 2),
+        b.line_axis if b_in_strands else axis(b, 0, b_transposes),
     )
 
 
@@ -154,19 +168,26 @@ def hopper_shapes(problem: Problem, promote: bool) -> tuple[HopperShape, ...]:
     a, b = problem.a, problem.b
     # For a and b: whether it lies aligned across K, and only so.
     across = bool(a.pitch(0) and not a.pitch(1)), bool(b.pitch(1) and not b.pitch(0))
-    # And whether only threads can read it in place.
-    by_threads = tuple(
-        axis is None and each.line_axis is not None and not problem.is_stack
-        for each, axis in zip((a, b), tma_axes(problem, HOPPER_16_BIT[0]), strict=True)
+    a_axis, b_axis = tma_axes(problem, HOPPER_16_BIT[0])
+    stranded = (
+        a_axis is None and _has_strands(a) and not problem.is_stack,
+        b_axis is None and _has_strands(b) and not problem.is_stack and problem.halves_are_aligned,
     )
-    return _hopper_shapes(problem.formats, across, by_threads, promote)
+    return _hopper_shapes(problem.formats, across, stranded, promote)
+
+
+def _has_strands(matrix: Matrix) -> bool:
+    axis = matrix.line_axis
+    if axis is None:
+        return False
+    return matrix.shape[1 - axis] >= STRANDS and matrix.strides[1 - axis] >= matrix.shape[axis] > 0
 
 
 @functools.lru_cache(maxsize=1024)
 def _hopper_shapes(
-    formats: Problem, across: tuple[bool, bool], by_threads: tuple[bool, ...], promote: bool
+    formats: Problem, across: tuple[bool, bool], stranded: tuple[bool, bool], promote: bool
 ) -> tuple[HopperShape, ...]:
-    fitted = (_fit(formats, shape, promote) for shape in _family(formats, across, by_threads))
+    fitted = (_fit(formats, shape, promote) for shape in _family(formats, across, stranded))
     return tuple(dict.fromkeys(shape for shape in fitted if shape is not None))
 
 
@@ -193,7 +214,7 @@ def served(problem: Problem, kernels: Iterable[KernelShape]) -> list[KernelShape
 
 
 def _family(
-    problem: Problem, across: tuple[bool, bool], by_threads: tuple[bool, ...]
+    problem: Problem, across: tuple[bool, bool], stranded: tuple[bool, bool]
 ) -> list[HopperShape]:
     a, b, itemsize = problem.a, problem.b, problem.itemsize
     if a.dtype.itemsize != b.dtype.itemsize:
@@ -204,13 +225,9 @@ def _family(
             if shape.consumers == 1 or sum(shape.widths) > 64
         ]
     if itemsize == 2:
-        family = [
-            replace(shape, by_threads=True, depth=128, stages=6)
-            if by_threads[1] and not shape.elastic
-            else shape
-            for shape in HOPPER_16_BIT
-        ]
-        return family + [shape for shape in HOPPER_BY_THREADS if by_threads[shape.swapped]]
+        # The narrowest tiles read b once, so they never gain by a copy of it.
+        family = [shape for shape in HOPPER_16_BIT if shape.elastic or not stranded[1]]
+        return family + [shape for shape in HOPPER_IN_STRANDS if stranded[shape.swapped]]
     in_place = HOPPER_FP8 if itemsize == 1 else HOPPER_16_BIT
     family = [replace(shape, depth=shape.depth // max(itemsize // 2, 1)) for shape in in_place]
     for swapped in True, False:

@@ -1,5 +1,6 @@
 """The tiles that each kernel is built for, and how it lays them on warps and shared memory."""
 
+import functools
 from dataclasses import dataclass, replace
 
 from .schedulers.space import Tile
@@ -17,7 +18,7 @@ class HopperShape:
     wgmma takes left rows in 64s but narrow right operands, so a `swapped` shape computes the
     transposed product, with B on the left, to fit M closely. Gluon's tensors have power-of-two
     sides, so other widths are a sum of pieces with one wgmma each. Only the left operand can pass
-    through registers, where it can be widened or transposed.
+    through registers, where it can be widened, transposed or shifted.
 
     An elastic shape runs its pieces as one wgmma, whose width is data. So one kernel serves every
     multiple of 8 down to its `narrowest`, and a launch leaves out the `trim`.
@@ -30,7 +31,7 @@ class HopperShape:
     stages: int
     swapped: bool = False
     in_registers: bool = False
-    by_threads: bool = False  # whether they load the left operand, and not TMA
+    in_strands: bool = False  # whether the left operand's lines need not be aligned
     narrowest: int = 0
     trim: int = 0
 
@@ -39,6 +40,10 @@ class HopperShape:
         return self.narrowest > 0
 
     @property
+    def height(self) -> int:
+        return self.consumers * self.rows
+
+    @functools.cached_property
     def width(self) -> int:
         return sum(self.widths) - self.trim
 
@@ -55,9 +60,9 @@ class HopperShape:
     def narrowed(self, width: int) -> "HopperShape":
         return replace(self, trim=sum(self.widths) - width)
 
-    @property
+    @functools.cached_property
     def tile(self) -> Tile:
-        left, right = self.consumers * self.rows, self.width
+        left, right = self.height, self.width
         return (right, left, self.depth) if self.swapped else (left, right, self.depth)
 
     @property
@@ -73,7 +78,7 @@ class HopperShape:
     @property
     def can_cluster(self) -> bool:
         """Smaller tiles serve products that device memory binds, where sharing gains nothing."""
-        return self.tile[0] * self.tile[1] >= 48 * 64 and not (self.in_registers or self.by_threads)
+        return self.tile[0] * self.tile[1] >= 48 * 64 and (self.elastic or not self.in_registers)
 
 
 @dataclass(frozen=True)
@@ -113,11 +118,11 @@ HOPPER_16_BIT = (
         ]
     ),
 )
-# For an unaligned 16-bit operand, if the other has so few lines that it is read only once.
-HOPPER_BY_THREADS = tuple(
-    HopperShape(1, 64, widths, 128, stages, swapped, by_threads=True)
-    for swapped in (False, True)
-    for widths, stages in [((128,), 4), ((128, 32), 3), ((128, 64), 3)]
+# For an unaligned 16-bit operand, which they take on the left and do not copy.
+HOPPER_IN_STRANDS = tuple(
+    replace(shape, in_registers=True, in_strands=True, depth=min(shape.depth, 128), stages=8)
+    for shape in HOPPER_16_BIT
+    if shape.rows == 64
 )
 # A step is one promotion interval, and registers must hold the sum and its widest piece again.
 HOPPER_FP8 = (

@@ -87,6 +87,18 @@ class Matrix(NamedTuple):
         return axis if whole and self.pitch(axis) else None
 
     @property
+    def straddles(self) -> bool:
+        """Whether its lines are aligned, but do not all start a cache line."""
+        return (self.pitch(self.inner_axis) or 0) * self.dtype.itemsize % CACHE_LINE > 0
+
+    @property
+    def sample(self) -> "Matrix":
+        """A small, aligned one that lies the same way round, and straddles if this one does."""
+        pitch = CACHE_LINE + ALIGNMENT * self.straddles
+        strides = (pitch, 1) if self.inner_axis else (1, pitch)
+        return Matrix(self.dtype, (2, 2), strides, ragged_axis=self.ragged_axis)
+
+    @property
     def run(self) -> int:
         """The elements that one aligned access takes along its lines: a vector, a word or one."""
         if self.vector_axis is not None:
@@ -181,35 +193,25 @@ class Problem:
         """Whether the second half of a row-major B starts a vector."""
         return self.halves == 1 or self.n * self.b.dtype.itemsize % ALIGNMENT == 0
 
-    @functools.cached_property
-    def straddles(self) -> bool:
-        """Whether an operand that is read in place has lines that do not start a cache line."""
-        pitches = (
-            (each.pitch(each.inner_axis) or 0) * each.dtype.itemsize for each in (self.a, self.b)
-        )
-        return any(pitch % CACHE_LINE for pitch in pitches)
-
     @property
     def may_copy(self) -> bool:
         """Whether any kernel shape needs an operand copied."""
         return not (self.a.pitch(1) and self.b.pitch(0))
 
-    @property
+    @functools.cached_property
     def formats(self) -> "Problem":
         """All that kernel shapes and their prices depend on, as a problem of fixed sizes."""
-        pitch = CACHE_LINE + ALIGNMENT * self.straddles
-        a = Matrix(self.a.dtype, (2, 2), (pitch, 1))
-        b = Matrix(self.b.dtype, (2, 2), (1, pitch))
         second_half = self.n * (self.halves - 1) % PROMOTION_INTERVAL
         columns = PROMOTION_INTERVAL + second_half
-        out = Matrix(self.out.dtype, (2, columns), (2 * PROMOTION_INTERVAL + self.out.run, 1))
+        pitch = 2 * PROMOTION_INTERVAL + self.out.run
+        strides = (pitch, 1) if self.out.inner_axis else (1, pitch)
+        out = Matrix(self.out.dtype, (PROMOTION_INTERVAL, columns), strides)
         scale_a, scale_b = [
             each and Scale(each.lines, each.blocked, (0, 0))
             for each in (self.scale_a, self.scale_b)
         ]
-        return Problem(
-            a, b, out, scale_a, scale_b, activation="swiglu" if self.halves > 1 else None
-        )
+        gating = "swiglu" if self.halves > 1 else None
+        return Problem(self.a.sample, self.b.sample, out, scale_a, scale_b, activation=gating)
 
     def with_rows(self, rows: int) -> "Problem":
         """For pricing. It drops what the cost model ignores, so that many problems become one."""

@@ -15,8 +15,7 @@ from .schedulers.space import ceil_div
 WORKSPACE_LIMIT = 63_000_000  # for partials, which leaves 1 MB of 64 for counters
 # It divides every kernel's tile_m, so an M rounded up to it has the same tiles and the same deals.
 _ROW_GRAIN = WIDTH_GRAIN
-_FEWEST_CLUSTERED = 8  # workers
-_PRICED = 2  # of the shapes that screening puts first
+_PRICED = 1  # of the shapes that screening puts first
 
 
 def rank(
@@ -51,7 +50,7 @@ def _rank(
     is_free = policy == "auto" and not batch_invariant and not problem.is_grouped
     free = screening.Freedom(
         narrows,
-        clusters=is_free and _FEWEST_CLUSTERED <= workers <= gpu.sms,
+        clusters=is_free and workers <= gpu.sms,
         keeps_tiles_whole=policy in ("auto", "data_parallel"),
         cuts=policy != "data_parallel" and (segments > 1 or not batch_invariant),
     )

@@ -43,17 +43,13 @@ def price_step(
         # Consumers work side by side, and those that wait for each wgmma feel its latency.
         if promotes:
             threads = c.promoted_step + tensor / shape.consumers * c.promoted_alone
-        if shape.by_threads:
-            left_mb = fitting.oriented(shape, a_mb, b_mb)[0]
-            threads += left_mb * c.by_threads_per_mb + shared * c.by_threads_shared
-            first += c.by_threads_start
         if shape.in_registers:
             left_mb = shape.rows * left.halves * tile_k * problem.itemsize / 1e6
             threads += c.registers_step + left_mb * c.registers_per_mb
             threads += tensor / shape.consumers * c.registers_alone
     down, across = map(math.log2, cluster)
     loaded = a_mb * c.shared_load**across + b_mb * c.shared_load**down
-    straddling = 1 + c.straddling * problem.straddles
+    straddling = 1 + c.straddling * (problem.a.straddles or problem.b.straddles)
     load = loaded * straddling * c.load_per_mb
     latency = c.load_latency / (stages - 1)
     limits = tensor * c.tensor_slowdown, threads, load, latency, issuing, shared

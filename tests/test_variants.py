@@ -21,6 +21,7 @@ from operands import (
     PAIRS,
     REDUCTIONS,
     among_nans,
+    assert_exact,
     integers,
     pair,
     scaled_pair,
@@ -43,16 +44,16 @@ from streamk.calls import plan_with_inputs
 from streamk.checks import checked_problem
 from streamk.kernel_shapes import (
     HOPPER_16_BIT,
-    HOPPER_BY_THREADS,
     HOPPER_FP8,
     HOPPER_IN_REGISTERS,
+    HOPPER_IN_STRANDS,
     PORTABLE,
 )
 from streamk.options import Options
 from streamk.problem import Matrix, Problem, Scale
 from streamk.schedulers import policies
 from streamk.schedulers.clusters import ALONE, CLUSTERS
-from streamk.schedulers.schedules import DealtSchedule
+from streamk.schedulers.schedules import DealtSchedule, dealt
 from streamk.torch_dtypes import to_torch
 
 pytest.importorskip("triton")
@@ -81,8 +82,7 @@ COMMON = {
 }
 FAMILIES = [
     ("hopper", HOPPER_16_BIT, {"dtypes": ["fp16", "bf16", "fp32"], "layouts": LAYOUTS}),
-    ("hopper", HOPPER_16_BIT[:4], {"dtypes": ["bf16"], "layouts": ["Rr", "rc"]}),
-    ("hopper", HOPPER_BY_THREADS, {"dtypes": ["bf16", "fp16"], "layouts": ["rc", "cr"]}),
+    ("hopper", HOPPER_IN_STRANDS, {"dtypes": ["bf16", "fp16"], "layouts": ["rc", "cr"]}),
     ("hopper", HOPPER_FP8, {"dtypes": FP8_PAIRS, "layouts": ["RC"], "fast_accum": [False, True]}),
     (
         "hopper",
@@ -144,9 +144,9 @@ def fitted(name, case, problem, promote):
         return next((each for each in shapes if each.tile[:2] == shape.tile[:2]), None)
 
     def outline(each):
-        swapped = each.swapped and not each.in_registers
-        wide_threads = each.by_threads and each.width > 64
-        return each.consumers, each.rows, sum(each.widths), each.in_registers, swapped, wide_threads
+        swapped = each.swapped and (each.in_strands or not each.in_registers)
+        through = each.in_registers, each.in_strands
+        return each.consumers, each.rows, sum(each.widths), through, swapped
 
     shapes = fitting.hopper_shapes(problem, promote)
     return next((each for each in shapes if outline(each) == outline(shape)), None)
@@ -173,7 +173,7 @@ def variants():
     for name, shapes, factors in FAMILIES:
         legal, met = functools.partial(is_legal, name), set()
         for case in pairwise(legal, shape=shapes, **(COMMON | factors)):
-            outline = tuple((vars(case["shape"]) | {"swapped": None}).items())
+            outline = tuple((dataclasses.asdict(case["shape"]) | {"swapped": None}).items())
             if outline in met and not HAS_HOPPER:
                 continue
             met.add(outline)
@@ -223,6 +223,30 @@ def test_variant(name, case):
                     msg=f"{schedule}, {schedule.cluster}: {{}}".format,
                 )
         assert int(storage.isnan().sum()) == storage.numel() - out.numel()
+
+
+@pytest.mark.skipif(not HAS_HOPPER, reason="needs a Hopper GPU")
+@pytest.mark.parametrize("layout", "RC")
+@pytest.mark.parametrize("tile", [(16, 64, 128), (72, 128, 64)], ids=str)
+def test_strands_take_any_start_and_pitch(tile, layout):
+    """What TMA reads before a line is NaN, and the last line ends with its storage."""
+    m, n, k = 70, 203, 333
+    a, (lines, length) = integers((m, k), device="cuda"), (k, n) if layout == "R" else (n, k)
+    for start, pitch in itertools.product(range(8), range(336, 344)):
+        storage = torch.full((start + (lines - 1) * pitch + length,), torch.nan).to("cuda", BF16)
+        b = storage.as_strided((lines, length), (pitch, 1), start)
+        b = b if layout == "R" else b.T
+        b.copy_(integers(b.shape, device="cuda"))
+        if start == pitch % 8 == 0:
+            continue
+        plan, inputs = plan_with_inputs(a, b, "h100", out_dtype=FP32)
+        served = fitting.served(plan.problem, fitting.hopper_shapes(plan.problem, False))
+        (shape,) = (each for each in served if each.in_strands and each.tile == tile)
+        schedule = dealt(plan.problem.space(tile), 5, "stream_k", None)
+        plan = dataclasses.replace(plan, kernel_shape=shape, schedule=schedule, cluster=ALONE)
+        assert plan.repacks == (None, None)
+        c = Launch(plan, a.device, shape=(m, n)).run(inputs, None)
+        assert_exact(c, a, b, (start, pitch))
 
 
 STACKS = {

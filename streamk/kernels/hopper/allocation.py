@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from ...fitting import MOST_STAGES
 from .clustering import greet_cluster
 from .dialect import reinterpret
-from .instructions import set_register
+from .instructions import address_of, set_register
 from .pipeline import Pipeline
 
 _MOST_STAGES = gl.constexpr(MOST_STAGES)
@@ -28,20 +28,24 @@ def make_pipeline(left, rights, loading, variant: gl.constexpr):
                 ),
             )
     if variant.shape.elastic:
-        left_ring = _allocate_blocks(left[0], variant.ring_bytes // left[0].block_type.nbytes)
-        lanes_left = _as_blocks(left_ring, left[0], variant.lane_rows, variant.left, variant)
-        width: gl.constexpr = variant.shape.widths[0]
-        right_rings = (_as_blocks(left_ring, rights[0][0], width, variant.right, variant),)
+        right: gl.constexpr = rights[0][0].block_type
+        right_rings = (_allocate_blocks(rights[0][0], variant.ring_bytes // right.nbytes),)
+        left_ring = _as_blocks(right_rings[0], left[0], variant)
+        lanes_left = left_ring
+        if not variant.shape.in_registers:
+            lanes_left = _as_blocks(right_rings[0], left[0], variant, by_lanes=True)
     else:
-        left_ring = _allocate_left(left, lefts, variant)
+        left_bytes: gl.constexpr = stages * variant.operand_bytes[0]
+        left_ring = _allocate_blocks(left[0], left_bytes // left[0].block_type.nbytes)
         lanes_left = left_ring
         right_rings = [_allocate_blocks(each[0], stages * variant.right.halves) for each in rights]
+    address = address_of(left_ring) if variant.left.is_rearranged else ()
+    shifts = left[-1] if variant.left.in_strands else ()
     full = _make_barriers(variant.arrivals, 1, warp=2)
     empty = _make_barriers(variant.shape.consumers, loading.cluster_size, warp=3)
     greet_cluster(variant)
-    return Pipeline(
-        left_ring, lanes_left, right_rings, left_scales, right_scales, full, empty, loading
-    )
+    lefts_of = left_ring, lanes_left, address, shifts
+    return Pipeline(*lefts_of, right_rings, left_scales, right_scales, full, empty, loading)
 
 
 @gluon.jit
@@ -58,19 +62,12 @@ def _make_barriers(arrivals: gl.constexpr, workers, warp: gl.constexpr):
 def make_staging(maps, pipeline, variant: gl.constexpr):
     """Buffers for each kind of the output's chunks. An elastic shape's are the end of its ring."""
     if variant.shape.elastic:
-        staging = [_as_staging(pipeline.left, each, variant) for each in maps]
+        staging = [_as_blocks(pipeline.left, each, variant) for each in maps]
     else:
         staging = ()
         for kind in gl.static_range(len(maps)):
             staging += (_allocate_blocks(maps[kind], variant.staging_blocks(kind)),)
     return staging
-
-
-@gluon.jit
-def _as_staging(ring, descriptor, variant: gl.constexpr):
-    count: gl.constexpr = variant.ring_bytes // descriptor.block_type.nbytes
-    shape: gl.constexpr = _stack_of(count, descriptor.block_type.shape)
-    return reinterpret(ring, descriptor.dtype, shape, descriptor.layout)
 
 
 @gluon.constexpr_function
@@ -85,25 +82,12 @@ def _allocate_blocks(descriptor, count: gl.constexpr):
 
 
 @gluon.jit
-def _as_blocks(ring, descriptor, lines: gl.constexpr, side: gl.constexpr, variant: gl.constexpr):
-    count: gl.constexpr = variant.ring_bytes // (lines * variant.line_bytes)
-    depth: gl.constexpr = variant.shape.depth
-    shape: gl.constexpr = [count, lines, depth] if side.k_major else [count, depth, lines]
+def _as_blocks(ring, descriptor, variant: gl.constexpr, by_lanes: gl.constexpr = False):
+    """An elastic shape's ring, as the descriptor's blocks, or as the left blocks of lanes."""
+    block: gl.constexpr = variant.lane_block if by_lanes else descriptor.block_type.shape
+    nbytes: gl.constexpr = block[-2] * block[-1] * descriptor.dtype.primitive_bitwidth // 8
+    shape: gl.constexpr = _stack_of(variant.ring_bytes // nbytes, block)
     return reinterpret(ring, descriptor.dtype, shape, descriptor.layout)
-
-
-@gluon.jit
-def _allocate_left(left, count: gl.constexpr, variant: gl.constexpr):
-    if variant.shape.by_threads:
-        lines: gl.constexpr = variant.shape.rows if variant.left.k_major else variant.shape.depth
-        length: gl.constexpr = variant.shape.rows * variant.shape.depth // lines
-        layout: gl.constexpr = gl.NVMMASharedLayout(128, 16)
-        ring = gl.allocate_shared_memory(
-            left.start.dtype.element_ty, [count, lines, length], layout
-        )
-    else:
-        ring = _allocate_blocks(left[0], count)
-    return ring
 
 
 @gluon.jit

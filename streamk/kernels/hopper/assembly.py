@@ -67,14 +67,14 @@ mul.lo.u32 count, streamk_mode, \3;
 initialised:
 }""",
 )
-# If the mode is set, each consumer arrives at every worker of its cluster, with a thread for each.
+# If it releases, each consumer arrives at every worker of its cluster, with a thread for each.
 _ARRIVE = _Rewrite(
     r"mbarrier\.arrive\.(?!expect_tx|noinc)",
     r"@%p\d+ mbarrier\.arrive\.shared::cta\.b64 _, \[(%r\d+)\];",
     r"""{
 .reg .pred arrives;
 .reg .b32 far;
-setp.ne.and.u32 arrives, streamk_mode, 0, streamk_is_envoy;
+setp.ne.and.u32 arrives, streamk_releases, 0, streamk_is_envoy;
 mapa.shared::cluster.u32 far, \1, streamk_rank;
 @arrives mbarrier.arrive.shared::cluster.b64 _, [far];
 }""",
@@ -85,11 +85,17 @@ _EXPECT = _Rewrite(
     r"(@%p\d+ mbarrier\.arrive\.expect_tx\S+ _, \[[^\]]+\]), \d+;",
     r"\1, streamk_bytes;",
 )
+_ADDRESS = _Rewrite(
+    r"mbarrier\.inval",
+    r"(?:@%p\d+ )?mbarrier\.inval\S+ \[([^\]]+)\];",
+    r"add.s32 streamk_address, \1, 0;",
+)
 _ENTRY = re.compile(r"\.entry streamk_hopper\(.*?\n\{", re.DOTALL)
 _DESCRIPTOR = re.compile(r"\.param \.align \d+ \.b8 (\w+)\[128\]")
 _AT_ENTRY = """
 .reg .b32 streamk_mode, streamk_bytes, streamk_choice, streamk_offset;
 .reg .b32 streamk_size, streamk_rank, streamk_sharers, streamk_thread, streamk_warp;
+.reg .b32 streamk_releases, streamk_address;
 .reg .b64 streamk_at;
 .reg .pred streamk_chosen, streamk_is_envoy;
 mov.u32 streamk_thread, %tid.x;
@@ -128,10 +134,10 @@ def rewrite(ptx: str, warps: int) -> str:
     """`warps` are those that Triton starts the kernel's own code on."""
     if not (entry := _ENTRY.search(ptx)):
         return ptx
-    # An elastic shape's consumers arrive in the same way, since two of them may be one lane.
-    can_cluster = "streamk_size" in ptx or "streamk_offset" in ptx
+    # The kernel marks what it needs by the registers that it names.
+    by_envoy, addresses = "streamk_releases" in ptx, "streamk_address" in ptx
     body = merging.rewrite(ptx[entry.end() :])
-    rewrites = [_LOAD, _INIT, _EXPECT, *[_ARRIVE] * can_cluster]
+    rewrites = [_LOAD, _INIT, _EXPECT, *[_ARRIVE] * by_envoy, *[_ADDRESS] * addresses]
     for kind, form, replacement in rewrites:
         present = len(re.findall(kind, body))
         body, replaced = re.subn(form, replacement, body)
@@ -141,7 +147,7 @@ def rewrite(ptx: str, warps: int) -> str:
     return (
         ptx[: entry.end()]
         + _AT_ENTRY
-        + _FOR_CLUSTERS.format(32 * warps) * can_cluster
+        + _FOR_CLUSTERS.format(32 * warps) * by_envoy
         + _PREFETCHES.format(32 * warps, prefetches)
         + body
     )

@@ -8,7 +8,8 @@ from typing import Any
 from ... import fitting
 from ...kernel_shapes import HopperShape
 from ...plans import Plan
-from ...problem import Matrix
+from ...problem import ALIGNMENT, Matrix
+from ...schedulers.space import ceil_div
 from ..build import Loaded
 from ..strided import strided_arguments
 from .addressing import Addressing
@@ -45,9 +46,9 @@ class Arguments:
             sized = list(map(_with_lines, own, boxes)) if side.k_major else own
             return _encoder(*operand, side.addressing, sized)
 
-        if shape.by_threads:
-            turned = strided_arguments(problem.b if shape.swapped else problem.a.transposed)
-            self._left: _Encoder = lambda address: (address, *turned)
+        if shape.in_strands:
+            box = {"block_size": list(variant.strand_box)}
+            self._left = _strands_encoder(*left, [next(maps) | box for _ in range(fitting.STRANDS)])
         else:
             self._left = encoder(left, variant.left, (shape.rows,), lefts)
         self._right = encoder(right, variant.right, shape.wgmmas, rights)
@@ -115,13 +116,41 @@ def _encoder(
     shape, strides = addressing.dimensions(matrix, axis)
 
     def encode(address: int) -> tuple[object, ...]:
-        base = SimpleNamespace(data_ptr=lambda: address)
-        descriptor = SimpleNamespace(
-            base=base, shape=shape, strides=strides, padding="zero", round_f32_to_tf32=False
-        )
-        return sum((encode_descriptor(descriptor, each) for each in tensor_maps), ())
+        return sum((_encode(address, shape, strides, each) for each in tensor_maps), ())
 
     return encode
+
+
+def _strands_encoder(
+    matrix: Matrix, axis: int | None, tensor_maps: list[dict[str, Any]]
+) -> _Encoder:
+    """Their descriptors, and then their shifts. Each ends where its lines do, so TMA adds zeros."""
+    assert axis is not None
+    lines, length, pitch = matrix.shape[1 - axis], matrix.shape[axis], matrix.strides[1 - axis]
+    count, itemsize = len(tensor_maps), matrix.dtype.itemsize
+
+    def encode(address: int) -> tuple[object, ...]:
+        encoded: list[object] = []
+        shifts = 0
+        for strand, tensor_map in enumerate(tensor_maps):
+            start = address + strand * pitch * itemsize
+            early = start % ALIGNMENT
+            shape = [ceil_div(lines - strand, count), early // itemsize + length]
+            encoded += _encode(start - early, shape, [count * pitch, 1], tensor_map)
+            shifts |= early // itemsize << 4 * strand
+        return *encoded, shifts
+
+    return encode
+
+
+def _encode(
+    address: int, shape: list[int], strides: list[int], tensor_map: dict[str, Any]
+) -> tuple[object, ...]:
+    base = SimpleNamespace(data_ptr=lambda: address)
+    descriptor = SimpleNamespace(
+        base=base, shape=shape, strides=strides, padding="zero", round_f32_to_tf32=False
+    )
+    return encode_descriptor(descriptor, tensor_map)
 
 
 @functools.lru_cache(maxsize=16384)

@@ -1,11 +1,11 @@
-"""Views of a consumer's sum. None moves data: they only renumber each thread's registers."""
+"""Views of a consumer's sum and left operand. None moves data between threads."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...kernel_shapes import WIDTH_GRAIN
 
-_GRAIN = gl.constexpr(WIDTH_GRAIN)
+GRAIN = gl.constexpr(WIDTH_GRAIN)
 
 
 @gluon.jit
@@ -36,7 +36,7 @@ def slot_places(flats, lines, lane: gl.constexpr, variant: gl.constexpr):
     for i in gl.static_range(len(flats)):
         start = lane * variant.lane_size + variant.lane_rows * variant.piece_start(i)
         index = gl.arange(0, flats[i].shape[0], layout=flats[i].type.layout)
-        columns = (lines + _GRAIN - 1) // _GRAIN * _GRAIN - variant.piece_start(i) % variant.width
+        columns = (lines + GRAIN - 1) // GRAIN * GRAIN - variant.piece_start(i) % variant.width
         places += ((start + index, index < columns * variant.lane_rows),)
     return places
 
@@ -64,22 +64,61 @@ def chunks(piece, width: gl.constexpr):
 
 
 @gluon.jit
-def interleave(tensor):
-    """Of each 16 rows, the even ones and then the odd ones."""
-    split = tensor.reshape([tensor.shape[0] // 16, 8, 2, tensor.shape[1]])
-    return split.permute(0, 2, 1, 3).reshape(tensor.shape)
+def deinterleave(tensor, ways: gl.constexpr):
+    """Its rows in order, if they are interleaved in so many ways."""
+    if ways > 1:
+        split = tensor.reshape([tensor.shape[0] // (8 * ways), ways, 8, tensor.shape[1]])
+        tensor = split.permute(0, 2, 1, 3).reshape(tensor.shape)
+    return tensor
 
 
 @gluon.jit
-def deinterleave(tensor):
-    split = tensor.reshape([tensor.shape[0] // 16, 2, 8, tensor.shape[1]])
-    return split.permute(0, 2, 1, 3).reshape(tensor.shape)
+def interleaved_rows(places, ways: gl.constexpr):
+    """The rows at `places`, if each 8 places in turn hold rows that are `ways` apart."""
+    return places & -8 * ways | (places & 7) * ways | places >> 3 & ways - 1
+
+
+@gluon.constexpr_function
+def sum_layout(warps: int, width: int, depth: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, width, depth])
+
+
+@gluon.constexpr_function
+def operand_layout(warps: int, run: int, width: int = 8) -> gl.DotOperandLayout:
+    """Of a left operand with `run` elements a register. The width only changes its name."""
+    return gl.DotOperandLayout(0, sum_layout(warps, width, 8 * run), run)
 
 
 @gluon.jit
-def interleaved_rows(places):
-    """The rows that `interleave` puts at `places`."""
-    return places // 16 * 16 + places % 8 * 2 + places // 8 % 2
+def places_of(length: gl.constexpr, layout: gl.constexpr, variant: gl.constexpr):
+    """The rows of a lane's tensor, and the places along them."""
+    rows = gl.arange(0, variant.lane_rows, layout=gl.SliceLayout(1, layout))
+    return rows[:, None], gl.arange(0, length, layout=gl.SliceLayout(0, layout))[None, :]
+
+
+@gluon.jit
+def word_places(variant: gl.constexpr):
+    """Likewise of the registers that hold a step's left operand."""
+    length: gl.constexpr = variant.left.line_bytes // 4
+    return places_of(length, operand_layout(variant.lane_warps, 1), variant)
+
+
+@gluon.jit
+def exchange(words, apart: gl.constexpr, where):
+    """Columns that are so far apart change places, in the threads for which `where` holds."""
+    split = words.reshape([words.shape[0], words.shape[1] // (2 * apart), 2, apart])
+    low, high = split.permute(0, 1, 3, 2).split()
+    other = gl.join(high, low).permute(0, 1, 3, 2).reshape(words.shape)
+    return gl.where(where, gl.convert_layout(other, words.type.layout, True), words)
+
+
+@gluon.jit
+def as_elements(words, dtype: gl.constexpr):
+    """Each word as two 16-bit elements."""
+    twice = gl.join(words, words).reshape([words.shape[0], 2 * words.shape[1]])
+    twice = gl.convert_layout(twice, operand_layout(words.shape[0] // 16, 2), True)
+    halves = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [twice], gl.int16, True, pack=2)
+    return halves.to(dtype, bitcast=True)
 
 
 @gluon.jit

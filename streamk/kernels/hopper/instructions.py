@@ -1,7 +1,12 @@
 """Single instructions that Gluon lacks."""
 
+import math
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from .dialect import reinterpret
 
 
 @gluon.jit
@@ -23,6 +28,36 @@ def opaque(value):
     return gl.inline_asm_elementwise(
         "mov.b32 $0, $1;", "=r,r", [gl.to_tensor(value)], gl.int32, is_pure=False, pack=1
     )
+
+
+@gluon.jit
+def address_of(memory):
+    """In shared memory. The only instruction that shows it is rewritten to do nothing else."""
+    count: gl.constexpr = _count_words(memory.shape, memory.dtype.primitive_bitwidth)
+    mbarrier.invalidate(
+        reinterpret(memory, gl.int64, [count, 1], mbarrier.MBarrierLayout()).index(0)
+    )
+    return gl.inline_asm_elementwise("mov.b32 $0, streamk_address;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def load_word(address, where):
+    """From shared memory. Elsewhere the result is undefined."""
+    ptx: gl.constexpr = "{ .reg .pred own; setp.ne.u32 own, $2, 0; @own ld.shared.b32 $0, [$1]; }"
+    arguments = address, gl.to_tensor(where).to(gl.int32)
+    return gl.inline_asm_elementwise(ptx, "=r,r,r", arguments, gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def pick_bytes(low, high, selector):
+    """Of two words' eight. Each hexadecimal digit of the selector names one."""
+    ptx: gl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+    return gl.inline_asm_elementwise(ptx, "=r,r,r,r", [low, high, selector], gl.int32, True, pack=1)
+
+
+@gluon.constexpr_function
+def _count_words(shape: list[int], bits: int) -> int:
+    return math.prod(shape) * bits // 64
 
 
 @gluon.constexpr_function

@@ -13,7 +13,6 @@ from .allocation import make_pipeline, make_staging
 from .clustering import await_barriers
 from .fragments import flatten, slice_places, slot_places, unflatten
 from .instructions import leave, opaque
-from .loaders import load_by_threads
 from .main_loop import multiply, zero_piece, zeros
 from .output import read_terms, write_slice, write_tile
 from .pipeline import Cursor, Shared, extent
@@ -38,21 +37,7 @@ def streamk_hopper(
     staging = make_staging(maps, pipeline, variant)
     # Gluon cannot hold functions in a variable, so each list of roles is spelled out. The first
     # runs on the kernel's own warps; the numbers are the others' warps, and registers a thread.
-    if variant.shape.by_threads:
-        gl.warp_specialize(
-            [
-                (_consume, (unit, shared, maps, staging, workspace, 0, variant)),
-                (load_by_threads, (unit, left, shared, 0, variant)),
-                (load_by_threads, (unit, left, shared, 1, variant)),
-                (produce, (started, operands, shared, 0, variant)),
-                (produce, (started, operands, shared, 1, variant)),
-                (produce, (started, operands, shared, 2, variant)),
-                (produce, (started, operands, shared, 3, variant)),
-            ],
-            [4, 4, 1, 1, 1, 1],
-            [152, 152, 40, 40, 40, 40],
-        )
-    elif variant.shape.lanes == 1:
+    if variant.shape.lanes == 1:
         gl.warp_specialize(
             [
                 (_consume, (unit, shared, maps, staging, workspace, 0, variant)),

@@ -10,29 +10,33 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..formats import widen
 from .dialect import wait_for_mma
-from .fragments import deinterleave, interleave
+from .fragments import operand_layout, sum_layout
 from .merging import begin_merge, choose_width, end_merge
 from .pipeline import (
     advance,
     count_stages,
     enter_stage,
-    lanes_block,
+    left_address,
     left_block,
     release,
     right_block,
 )
+from .strands import read_strands, unshift
+from .transposing import read_transposed
 
 
 @gluon.jit
 def multiply(unit, lines, pipeline, cursor, lane: gl.constexpr, variant: gl.constexpr):
     """The unit's sum over at least `lines` of the right operand, and the cursor after it."""
     gl.assume(unit.depth_begin < unit.depth_end)
+    if variant.shape.elastic:
+        choose_width(lines)
     if variant.promote:
         sums, cursor = _promoted(unit, pipeline, cursor, lane, variant)
     elif variant.shape.in_registers:
         sums, cursor = _chained_from_registers(unit, pipeline, cursor, lane, variant)
     else:
-        sums, cursor = _chained(unit, lines, pipeline, cursor, lane, variant)
+        sums, cursor = _chained(unit, pipeline, cursor, lane, variant)
     return sums, cursor
 
 
@@ -46,31 +50,18 @@ def zeros(variant: gl.constexpr):
 
 @gluon.jit
 def zero_piece(width: gl.constexpr, variant: gl.constexpr):
-    layout: gl.constexpr = gl.NVMMADistributedLayout(
-        [3, 0], [variant.lane_warps, 1], [16, width, variant.mma_depth]
-    )
+    layout: gl.constexpr = sum_layout(variant.lane_warps, width, variant.mma_depth)
     return gl.zeros([variant.lane_rows, width], gl.float32, layout)
 
 
 @gluon.jit
-def _chained(unit, lines, pipeline, cursor, lane: gl.constexpr, variant: gl.constexpr):
+def _chained(unit, pipeline, cursor, lane: gl.constexpr, variant: gl.constexpr):
     """Sum in the tensor core. One step stays in flight, so a stage is released a step late."""
     tokens = [hopper.warpgroup_mma_init(zero) for zero in zeros(variant)]
-    if variant.shape.elastic:
-        choose_width(lines)
     for k in range(unit.depth_begin, unit.depth_end, variant.shape.depth):
-        enter_stage(pipeline, cursor, variant)
+        enter_stage(pipeline, cursor, variant.right_lead, variant)
         lefts = _take_lefts(pipeline, cursor, True, lane, variant)
-        pairs = _pairs(lefts, pipeline, cursor, variant)
-        issued = ()
-        for first in gl.static_range(0, len(pairs), variant.run):
-            if variant.shape.elastic:
-                begin_merge(variant.run, variant.piece_bytes, variant.shape.narrowest)
-            issued += _issue(
-                pairs[first : first + variant.run], tokens[first : first + variant.run]
-            )
-            if variant.shape.elastic:
-                end_merge()
+        issued = _issue(_pairs(lefts, pipeline, cursor, lane, variant), tokens, variant)
         values = wait_for_mma(len(issued) // variant.run, issued)
         tokens = [hopper.warpgroup_mma_init(value) for value in values]
         release(pipeline, _previous(pipeline, cursor, variant), k > unit.depth_begin, variant)
@@ -85,14 +76,15 @@ def _chained_from_registers(unit, pipeline, cursor, lane: gl.constexpr, variant:
     """Sum in the tensor core, waiting at each step: ptxas serialises a wgmma if the registers of
     its left operand are written while an earlier one is in flight.
 
-    FP8 reaches BF16 by way of FP16, so there the next step gets as far as FP16 in the meantime.
-    The last step converts whatever the next stage holds, and drops it.
+    In the meantime the next step gets as far as it can: FP8 on its way to BF16 becomes FP16, and
+    strands are read. The last step reads whatever the next stage holds, and drops it.
     """
     sums = zeros(variant)
     ahead = _take_lefts(pipeline, cursor, True, lane, variant) if variant.reads_ahead else ()
     for k in range(unit.depth_begin, unit.depth_end, variant.shape.depth):
         lefts = ahead if variant.reads_ahead else _take_lefts(pipeline, cursor, True, lane, variant)
-        issued = _issue(_pairs(lefts, pipeline, cursor, variant), sums)
+        enter_stage(pipeline, cursor, variant.right_lead, variant)
+        issued = _issue(_pairs(lefts, pipeline, cursor, lane, variant), sums, variant)
         cursor = advance(pipeline, cursor, variant)
         if variant.reads_ahead:
             more = k + variant.shape.depth < unit.depth_end
@@ -103,10 +95,15 @@ def _chained_from_registers(unit, pipeline, cursor, lane: gl.constexpr, variant:
 
 
 @gluon.jit
-def _issue(pairs, sums):
+def _issue(pairs, sums, variant: gl.constexpr):
     tokens = ()
-    for j in gl.static_range(len(pairs)):
-        tokens += (hopper.warpgroup_mma(pairs[j][0], pairs[j][1], sums[j], is_async=True),)
+    for first in gl.static_range(0, len(pairs), variant.run):
+        if variant.shape.elastic:
+            begin_merge(variant.run, variant.piece_bytes, variant.shape.narrowest)
+        for j in gl.static_range(first, first + variant.run):
+            tokens += (hopper.warpgroup_mma(pairs[j][0], pairs[j][1], sums[j], is_async=True),)
+        if variant.shape.elastic:
+            end_merge()
     return tokens
 
 
@@ -126,7 +123,7 @@ def _promoted(unit, pipeline, cursor, lane: gl.constexpr, variant: gl.constexpr)
     sums = zeros(variant)
     for _ in range(unit.depth_begin, unit.depth_end, variant.shape.depth):
         lefts = _take_lefts(pipeline, cursor, True, lane, variant)
-        pairs = _pairs(lefts, pipeline, cursor, variant)
+        pairs = _pairs(lefts, pipeline, cursor, lane, variant)
         added = ()
         for j in gl.static_range(len(pairs)):
             left, right = pairs[j]
@@ -160,7 +157,7 @@ def _block_scales(
     scale = 1.0
     if variant.left.scaling.per_block:
         half: gl.constexpr = j // pieces % variant.left.halves
-        block = left_block(pipeline.left_scales, cursor, lane, half, variant)
+        block = left_block(pipeline.left_scales, cursor, half, lane, variant.shape.lanes, variant)
         scale = block.load(gl.SliceLayout(1, layout))[:, None]
     if variant.right.scaling.per_block:
         of_right: gl.constexpr = j // pieces % variant.right.halves
@@ -171,54 +168,56 @@ def _block_scales(
 
 @gluon.jit
 def _take_lefts(pipeline, cursor, wait, lane: gl.constexpr, variant: gl.constexpr):
-    """Wait for a stage, and give the consumer's left blocks as (rows, depth)."""
+    """Wait for a stage, and give the lane's left block of each half."""
     mbarrier.wait(pipeline.full.index(cursor.stage), cursor.phase, wait)
     lefts = ()
     for half in gl.static_range(variant.left.halves):
-        left = lanes_block(pipeline, cursor, lane, half, variant)
-        if not variant.left.k_major:
-            left = left.permute((1, 0))
-        if variant.shape.in_registers:
-            left = _into_registers(left, zeros(variant)[0], variant)
-        lefts += (left,)
+        lefts += (_take_left(pipeline, cursor, lane, half, variant),)
     return lefts
 
 
 @gluon.jit
-def _pairs(lefts, pipeline, cursor, variant: gl.constexpr):
-    """For each tensor of the sum, its left block and its right one as (depth, width)."""
-    like = zeros(variant)
+def _take_left(pipeline, cursor, lane: gl.constexpr, half: gl.constexpr, variant: gl.constexpr):
+    lanes: gl.constexpr = variant.shape.lanes
+    if variant.left.in_strands:
+        left = read_strands(pipeline, cursor, lane, half, variant)
+    elif variant.left.is_rearranged:
+        start: gl.constexpr = (half * lanes + lane) * variant.lane_rows * variant.left.line_bytes
+        address = left_address(pipeline, cursor, variant) + start
+        left = read_transposed(address, pipeline.left.dtype, variant)
+    else:
+        left = left_block(pipeline.lanes_left, cursor, half, lane, lanes, variant)
+        if not variant.left.k_major:
+            left = left.permute((1, 0))
+        if variant.shape.in_registers:
+            left = left.load(operand_layout(variant.lane_warps, variant.mma_depth // 8))
+    return left.to(gl.float16) if variant.is_mixed else left
+
+
+@gluon.jit
+def _pairs(lefts, pipeline, cursor, lane: gl.constexpr, variant: gl.constexpr):
+    """For each tensor of the sum, its left block as (rows, depth) and its right one."""
+    dtype: gl.constexpr = pipeline.rights[0].dtype
     pairs = ()
     for left_half in gl.static_range(len(lefts)):
+        left = lefts[left_half]
+        if variant.left.in_strands:
+            left = unshift(left, pipeline, dtype, lane, variant)
+        if variant.is_mixed:
+            left = widen(left, variant.left.element, dtype)
         for right_half in gl.static_range(variant.right.halves):
             for i in gl.static_range(len(variant.shape.widths)):
-                left = lefts[left_half]
                 right = right_block(pipeline.rights, cursor, i, right_half, variant)
                 if variant.right.k_major:
                     right = right.permute((1, 0))
-                if variant.is_mixed:
-                    left = widen(left, variant.left.element, right.dtype)
                 if variant.shape.in_registers:
-                    left = gl.convert_layout(left, _left_layout(like[i].type.layout), True)
+                    left = _beside(left, variant.shape.widths[i], variant)
                 pairs += ((left, right),)
     return pairs
 
 
-@gluon.constexpr_function
-def _left_layout(of_sum: gl.NVMMADistributedLayout) -> gl.DotOperandLayout:
-    """A register holds an eighth of an instruction's depth."""
-    return gl.DotOperandLayout(0, of_sum, of_sum.instr_shape[2] // 8)
-
-
 @gluon.jit
-def _into_registers(block, like, variant: gl.constexpr):
-    layout: gl.constexpr = _left_layout(like.type.layout)
-    if variant.left.interleaved:
-        # wgmma gives a thread rows 8 apart. Giving it neighbours instead halves its byte loads.
-        paired = deinterleave(
-            gl.zeros([variant.shape.rows, variant.shape.depth], block.dtype, layout)
-        )
-        values = gl.convert_layout(interleave(block.load(paired.type.layout)), layout, True)
-    else:
-        values = block.load(layout)
-    return values.to(gl.float16) if variant.is_mixed else values
+def _beside(left, width: gl.constexpr, variant: gl.constexpr):
+    """Gluon wants an operand's layout to name that of its sum."""
+    layout: gl.constexpr = operand_layout(variant.lane_warps, variant.mma_depth // 8, width)
+    return gl.convert_layout(left, layout, assert_trivial=True)

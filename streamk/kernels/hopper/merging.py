@@ -13,12 +13,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...kernel_shapes import WIDTH_GRAIN
+from .fragments import GRAIN
 from .instructions import set_register
 
-_GRAIN = gl.constexpr(WIDTH_GRAIN)
 _COARSE = 32
 _MARKED = re.compile(r"streamk_merge (\d+), (\d+), (\d+);(.*?)streamk_merged;", re.DOTALL)
-_WGMMA = re.compile(r"(wgmma\.mma_async\S+?n)(\d+)(k\S+) \{([^}]+)\}, (%rd\d+), (%rd\d+), ([^;]+);")
+_WGMMA = re.compile(
+    r"(wgmma\.mma_async\S+?n)(\d+)(k\S+) \{([^}]+)\}, (%rd\d+|\{[^}]+\}), (%rd\d+), ([^;]+);"
+)
 _FENCE_OR_COMMIT = re.compile(r"wgmma\.(fence|commit_group)\.sync\.aligned;")
 # A descriptor's bits 0 to 13 hold an address, in 16s of bytes. Bits 16 to 29 hold the distance
 # between pieces whose lines run across K.
@@ -26,7 +28,7 @@ _MOVED = """.reg .b64 {0}; .reg .b32 {0}_low, {0}_high; mov.b64 {{{0}_low, {0}_h
 add.s32 {0}_low, {0}_low, sixteens; {2} mov.b64 {0}, {{{0}_low, {0}_high}};"""
 _SPREAD = "and.b32 right_low, right_low, 0xc000ffff; or.b32 right_low, right_low, {};"
 # Triton joins the warps before a wait and a release. But a warp group's wgmmas complete together,
-# and nothing else reads the stage.
+# and whatever else reads the stage feeds them.
 _BARRIER = re.compile(r"bar\.sync[^;]+;")
 _DEBUG_LABEL = re.compile(r"^\$L__tmp\d+:", re.MULTILINE)
 _REGISTER = re.compile(r"%\w+")
@@ -46,7 +48,7 @@ class _Wgmma(NamedTuple):
 @gluon.jit
 def choose_width(lines):
     """Call before the loop."""
-    set_register("choice", (lines - 1) // _GRAIN)
+    set_register("choice", (lines - 1) // GRAIN)
 
 
 @gluon.jit
@@ -81,8 +83,9 @@ def _copies(loop: str) -> str:
     """`loop` lacks only the target of its last branch."""
     # Line information refers to these labels, which can stand only once.
     lines, loop = [*_DEBUG_LABEL.findall(loop), "{"], _DEBUG_LABEL.sub("", loop)
+    loop = _BARRIER.sub("", loop)
     groups = [_Group(each) for each in _MARKED.finditer(loop)]
-    around = _MARKED.split(_BARRIER.sub("", loop))[:: _MARKED.groups + 1]
+    around = _MARKED.split(loop)[:: _MARKED.groups + 1]
     wanted = range(WIDTH_GRAIN, groups[0].width + 1, WIDTH_GRAIN)
     # Only a tile at the edge is narrower than its shape allows, and copies are slow to compile.
     chosen = [min(each + -each % _COARSE, max(each, groups[0].narrowest)) for each in wanted]
@@ -120,10 +123,10 @@ class _Group:
         spread = _SPREAD.format(self._apart >> 4 << 16) if self._apart else ""
         for first, sums in zip(self._firsts, self._sums, strict=True):
             name, registers = f"{first.before_width}{width}{first.after_width}", sums[: width // 2]
-            moved = _MOVED.format("left", first.left, "") + _MOVED.format(
-                "right", first.right, spread
-            )
-            wgmma = f"{name} {{{','.join(registers)}}}, left, right, {first.options};"
+            moved, left = _MOVED.format("right", first.right, spread), first.left
+            if left.startswith("%rd"):  # a descriptor, and not the operand's registers
+                moved, left = _MOVED.format("left", left, "") + moved, "left"
+            wgmma = f"{name} {{{','.join(registers)}}}, {left}, right, {first.options};"
             lines.append(f"{{ {moved}\n{wgmma} }}")
         return "\n".join([*lines, "wgmma.commit_group.sync.aligned; }"])
 

@@ -82,7 +82,7 @@ def write_tile(
         factors = Factors(1.0, factors.out)
     parts = ()
     for i in gl.static_range(len(sums)):
-        piece = deinterleave(sums[i]) if variant.left.interleaved else sums[i]
+        piece = deinterleave(sums[i], variant.left.interleaving)
         parts += chunks(piece, variant.stores.widths[0])
     count: gl.constexpr = len(variant.stores.widths)
     lefts = _spread(terms.left, parts[0], 1)
@@ -96,8 +96,7 @@ def write_tile(
 def write_slice(sums, column, factors, unit, shared, lane: gl.constexpr, variant: gl.constexpr):
     """A few of the consumer's columns, from `column` on."""
     own = _of_unit(unit, shared, lane, variant)
-    if variant.left.interleaved:
-        sums = [deinterleave(each) for each in sums]
+    sums = [deinterleave(each, variant.left.interleaving) for each in sums]
     rows, columns = _coordinates(sums[0], own.x, own.y + column, variant)
     finish_and_store(
         sums, factors, rows, columns, own.column_end, unit, own.fused, own.out, None, variant.fusion

@@ -38,6 +38,8 @@ class Loading(NamedTuple):
 class Pipeline(NamedTuple):
     left: Any
     lanes_left: Any  # the same, in the blocks that a lane multiplies
+    left_address: Any  # for a kernel that reads it by itself; else an empty tuple
+    shifts: Any  # of its strands, in a hexadecimal digit each; likewise
     rights: Any  # one ring for each piece, or one for all of an elastic shape's
     left_scales: Any  # likewise, or empty for a side without block scales
     right_scales: Any
@@ -86,24 +88,31 @@ def extent(unit, shared, variant: gl.constexpr):
 
 
 @gluon.jit
-def enter_stage(pipeline, cursor, variant: gl.constexpr):
-    """Call before the copies or the wgmmas of a step."""
+def enter_stage(pipeline, cursor, lead: gl.constexpr, variant: gl.constexpr):
+    """Call before the copies or the wgmmas of a step. Its blocks lie `lead` bytes further on."""
     if variant.shape.elastic:
-        widest: gl.constexpr = variant.operand_bytes[0] + variant.operand_bytes[1]
-        set_register("offset", cursor.stage * (widest - pipeline.loading.unloaded))
+        set_register("offset", cursor.stage * _left_pitch(pipeline, variant) + lead)
 
 
 @gluon.jit
-def left_block(ring, cursor, lane: gl.constexpr, half: gl.constexpr, variant: gl.constexpr):
-    """A consumer's."""
-    first = 0 if variant.shape.elastic else cursor.stage * variant.left.halves
-    return ring.index((first + half) * variant.shape.consumers + lane)
+def left_address(pipeline, cursor, variant: gl.constexpr):
+    return pipeline.left_address + cursor.stage * _left_pitch(pipeline, variant)
 
 
 @gluon.jit
-def lanes_block(pipeline, cursor, lane: gl.constexpr, half: gl.constexpr, variant: gl.constexpr):
+def _left_pitch(pipeline, variant: gl.constexpr):
+    """From one stage's left blocks to the next one's."""
+    pitch = variant.operand_bytes[0]
+    if variant.shape.elastic:
+        pitch += variant.operand_bytes[1] - pipeline.loading.unloaded
+    return pitch
+
+
+@gluon.jit
+def left_block(ring, cursor, half: gl.constexpr, i, count: gl.constexpr, variant: gl.constexpr):
+    """Number `i` of the `count` blocks into which the ring divides a half of the operand."""
     first = 0 if variant.shape.elastic else cursor.stage * variant.left.halves
-    return pipeline.lanes_left.index((first + half) * variant.shape.lanes + lane)
+    return ring.index((first + half) * count + i)
 
 
 @gluon.jit
@@ -134,9 +143,9 @@ def advance(pipeline, cursor, variant: gl.constexpr):
 
 @gluon.jit
 def release(pipeline, stage, when, variant: gl.constexpr):
-    """A consumer has read the stage."""
+    """A consumer has read the stage. Gluon's own arrival is for one worker, and once a lane."""
     if variant.can_cluster or variant.shape.elastic:
-        set_register("mode", gl.to_tensor(when).to(gl.int32))
+        set_register("releases", gl.to_tensor(when).to(gl.int32))
         mbarrier.arrive(pipeline.empty.index(stage))
     else:
         mbarrier.arrive(pipeline.empty.index(stage), pred=when)

@@ -22,6 +22,7 @@ from .pipeline import (
     right_block,
 )
 from .scales import produce_scales
+from .strands import fetch_strands
 
 LEFT, RIGHT, _SCALES = map(gl.constexpr, range(3))
 
@@ -31,13 +32,13 @@ def start_loading(unit, operands, shared, variant: gl.constexpr):
     """The first copies, made before the roles are handed out. Gives where the producers go on."""
     depth: gl.constexpr = variant.shape.depth
     cursor, begin, loading = first_stage(), unit.depth_begin, shared.pipeline.loading
-    if not (variant.fusion.grouped or variant.shape.by_threads):
+    if not variant.fusion.grouped:
         # Device memory idles between two kernels. L2 is coherent, so filling it early is safe.
         for k in range(
             begin, gl.minimum(unit.depth_end, begin + loading.steps_ahead * depth), depth
         ):
             step = operands, k, unit, shared, cursor
-            _fetch_side(step, LEFT if variant.shape.swapped else RIGHT, PREFETCH, variant)
+            _fetch_side(step, variant.prefetched, PREFETCH, variant)
     if variant.first_steps > 0:
         begin = gl.minimum(unit.depth_end, begin + variant.first_steps * depth)
         for k in range(unit.depth_begin, begin, depth):
@@ -51,7 +52,7 @@ def start_loading(unit, operands, shared, variant: gl.constexpr):
 @gluon.jit
 def produce(started, operands, shared, warp: gl.constexpr, variant: gl.constexpr):
     """The role of each of the four warps."""
-    if warp == RIGHT or (warp == LEFT and not variant.shape.by_threads):
+    if warp <= RIGHT:
         _produce_side(started, operands, shared, warp, variant)
     elif warp == _SCALES and variant.fusion.has_block_scales:
         produce_scales(started[0], shared, variant)
@@ -101,11 +102,14 @@ def _count_bytes(unit, shared, side: gl.constexpr, variant: gl.constexpr):
     """That a step of the unit loads."""
     loading, count = shared.pipeline.loading, variant.operand_bytes[side]
     _, lines = _lines_from(unit, shared, side, variant)
-    if side == LEFT and variant.left.stops_at_edge:
-        lines = gl.minimum(lines, variant.shape.consumers * variant.shape.rows)
-        count = lines * variant.left.halves * variant.left_line_bytes
+    if side == LEFT and variant.left.in_strands:
+        count = variant.strands_loaded
+    elif side == LEFT and variant.left.stops_at_edge:
+        count = (
+            gl.minimum(lines, variant.shape.height) * variant.left.halves * variant.left.line_bytes
+        )
     elif side == RIGHT and variant.right.stops_at_edge:
-        count = gl.minimum(lines, loading.width) * variant.right.halves * variant.line_bytes
+        count = gl.minimum(lines, loading.width) * variant.right.halves * variant.right.line_bytes
     elif side == RIGHT:
         count -= loading.unloaded * variant.right.halves
     return count
@@ -120,12 +124,16 @@ def _lines_from(unit, shared, side: gl.constexpr, variant: gl.constexpr):
 
 @gluon.jit
 def _fetch_side(step, side: gl.constexpr, mode: gl.constexpr, variant: gl.constexpr):
-    _, _, _, shared, cursor = step
-    enter_stage(shared.pipeline, cursor, variant)
+    operands, k, unit, shared, cursor = step
+    enter_stage(shared.pipeline, cursor, 0 if side == LEFT else variant.right_lead, variant)
     mark_loads(mode)
     for half in gl.static_range(variant.left.halves if side == LEFT else variant.right.halves):
-        for i in gl.static_range(variant.shape.consumers if side == LEFT else variant.right_loads):
-            _fetch_block(step, side, half, i, variant)
+        if side == LEFT and variant.left.in_strands:
+            line = half * shared.out.columns + _lines_from(unit, shared, side, variant)[0]
+            fetch_strands(operands[0], line, k, half, shared.pipeline, cursor, variant)
+        else:
+            for i in gl.static_range(variant.loads[side]):
+                _fetch_block(step, side, half, i, variant)
     mark_loads(mode)
 
 
@@ -143,7 +151,7 @@ def _fetch_block(
     own: gl.constexpr = variant.left if side == LEFT else variant.right
     first, lines = _lines_from(unit, shared, side, variant)
     if side == LEFT:
-        block = left_block(pipeline.left, cursor, i, half, variant)
+        block = left_block(pipeline.left, cursor, half, i, variant.shape.consumers, variant)
         descriptors, start, end = operands[0], i * variant.shape.rows, (i + 1) * variant.shape.rows
     else:
         block = right_block(pipeline.rights, cursor, i, half, variant)

@@ -19,6 +19,7 @@ _BLOCK = gl.constexpr(PROMOTION_INTERVAL)
 def produce_scales(unit, shared, variant: gl.constexpr):
     """Scales have any strides, so they come element by element, through cp.async."""
     pipeline, out, fused, table = shared
+    lanes: gl.constexpr = variant.shape.lanes
     cursor = first_stage()
     wait_for_previous_kernel()
     while unit.row_end > 0:
@@ -30,8 +31,8 @@ def produce_scales(unit, shared, variant: gl.constexpr):
             mbarrier.wait(pipeline.empty.index(cursor.stage), cursor.phase)
             if variant.left.scaling.per_block:
                 for half in gl.static_range(variant.left.halves):
-                    for lane in gl.static_range(variant.shape.consumers):
-                        block = left_block(pipeline.left_scales, cursor, lane, half, variant)
+                    for lane in gl.static_range(lanes):
+                        block = left_block(pipeline.left_scales, cursor, half, lane, lanes, variant)
                         line = x + lane * variant.shape.rows
                         _fetch_scales(
                             lefts, half * out.columns, line, x_end, k, block, variant.left
@@ -52,7 +53,7 @@ def produce_scales(unit, shared, variant: gl.constexpr):
 @gluon.jit
 def _fetch_scales(scales, half_start, first, end, k, block, side: gl.constexpr):
     lines = gl.arange(0, block.shape[0], layout=gl.BlockedLayout([1], [32], [1], [0]))
-    if side.interleaved:
-        lines = interleaved_rows(lines)
+    if side.interleaving > 1:
+        lines = interleaved_rows(lines, side.interleaving)
     at = line_addresses(scales, first + lines, end, half_start, side.scaling.shift)
     copy_async(block, at + k // _BLOCK * scales.depth_stride)

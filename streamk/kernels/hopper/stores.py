@@ -26,7 +26,7 @@ class Stores:
     @classmethod
     def of(cls, problem: Problem, shape: HopperShape) -> "Stores":
         out, axis = problem.out, problem.out.inner_axis
-        column_bytes = shape.consumers * shape.rows * out.dtype.itemsize
+        column_bytes = shape.height * out.dtype.itemsize
         spare_bytes = fitting.USABLE_SHARED_BYTES - fitting.ring_bytes(problem, shape)
         # The widest chunk, up to 128 bytes or 64 columns, whose buffers fit.
         full = min(128 // out.dtype.itemsize, 64, shape.widths[0])

@@ -1,5 +1,6 @@
 """What a variant of the Hopper kernel fixes when it compiles, and what follows from that."""
 
+import math
 from dataclasses import dataclass
 
 import triton.language as tl
@@ -22,6 +23,8 @@ from .stores import Stores
 
 # With more, the consumers start too late.
 _FIRST_STEPS = 2
+# Gluon's blocks have sides that are powers of two, so it is told of these 128 unswizzled bytes.
+_NOMINAL_STRAND = 8, 8
 # By number of consumers: the registers of a thread at launch, which the roles then share out.
 _LAUNCH_REGISTERS = {1: 128, 2: 168, 3: 128}
 
@@ -37,21 +40,35 @@ class Side:
     one_scale: bool  # whether the lines of each block share their block scale
     stops_at_edge: bool  # whether a block loads only the lines that the matrix has
     addressing: Addressing
+    line_bytes: int  # in a step
+    in_strands: bool
+    is_rearranged: bool  # whether it is transposed or shifted on its way into registers
 
     @classmethod
-    def of(cls, side: fitting.Side, axis: int | None) -> "Side":
+    def of(cls, side: fitting.Side, axis: int | None, shape: HopperShape, is_left: bool) -> "Side":
         assert axis is not None
         matrix, k_axis = side.matrix, side.k_axis
-        addressing = Addressing.of(matrix, axis, k_axis if matrix.ragged_axis == k_axis else None)
-        scaling = Scaling.of(side.scale), side.one_scale
-        # A group begins anywhere, so the host does not know how many lines its last block has.
-        stops = axis == k_axis and matrix.ragged_axis is None
-        return cls(Element(matrix.dtype), axis == k_axis, side.halves, *scaling, stops, addressing)
+        k_major, in_strands = axis == k_axis, is_left and shape.in_strands
+        return cls(
+            Element(matrix.dtype),
+            k_major,
+            side.halves,
+            Scaling.of(side.scale),
+            side.one_scale,
+            # A group begins anywhere, so the host does not know how many lines its last block has.
+            k_major and matrix.ragged_axis is None and not in_strands,
+            Addressing.of(matrix, axis, k_axis if matrix.ragged_axis == k_axis else None),
+            shape.depth * matrix.dtype.itemsize,
+            in_strands,
+            in_strands or (is_left and shape.in_registers and not k_major),
+        )
 
     @property
-    def interleaved(self) -> bool:
-        """Whether its rows are dealt to threads in pairs, to transpose bytes two at a time."""
-        return self.element.dtype.is_fp8 and not self.k_major
+    def interleaving(self) -> int:
+        """How far apart the rows are that wgmma takes for neighbours."""
+        if self.in_strands:
+            return fitting.STRANDS if self.k_major else 1
+        return 2 if self.is_rearranged and self.element.dtype.is_fp8 else 1
 
 
 @dataclass(frozen=True)
@@ -72,7 +89,7 @@ class Variant:
         shape = shape.widest
         axes = fitting.oriented(shape, *fitting.tma_axes(problem, shape))
         sides = fitting.sides(problem, shape)
-        left, right = map(Side.of, sides, axes)
+        left, right = map(Side.of, sides, axes, (shape, shape), (True, False))
         stores, atomic = Stores.of(problem, shape), plan.reduction == "atomic"
         return cls(shape, left, right, Fusion.of(plan), stores, atomic, plan.promotes)
 
@@ -95,18 +112,37 @@ class Variant:
         return len(self.shape.widths) if self.shape.elastic else 1
 
     @property
-    def right_loads(self) -> int:
-        """The most copies that bring a half of the right operand."""
-        return len(self.shape.widths) // (self.run if self.right.k_major else 1)
-
-    @property
-    def line_bytes(self) -> int:
-        """Of a line of the right operand, in a step."""
-        return self.shape.depth * self.right.element.dtype.itemsize
+    def loads(self) -> tuple[int, int]:
+        """The most copies that bring a half of the left operand, and of the right."""
+        return self.shape.consumers, len(self.shape.widths) // (
+            self.run if self.right.k_major else 1
+        )
 
     @property
     def piece_bytes(self) -> int:
-        return 0 if self.right.k_major else self.shape.widths[0] * self.line_bytes
+        return 0 if self.right.k_major else self.shape.widths[0] * self.right.line_bytes
+
+    @property
+    def strand_box(self) -> tuple[int, int]:
+        """The lines and places of a strand, in a step."""
+        lines, places = (self.shape.height, self.shape.depth)[:: 1 if self.left.k_major else -1]
+        return lines // fitting.STRANDS, places + fitting.STRANDS
+
+    @property
+    def strand_bytes(self) -> int:
+        """From one strand to the next."""
+        return self.operand_bytes[0] // (self.left.halves * fitting.STRANDS)
+
+    @property
+    def strands_loaded(self) -> int:
+        """The bytes of all of them."""
+        elements = self.left.halves * fitting.STRANDS * math.prod(self.strand_box)
+        return elements * self.left.element.dtype.itemsize
+
+    @property
+    def prefetched(self) -> int:
+        """0 for the left operand, or 1 for the right."""
+        return int(not (self.shape.swapped or self.shape.in_strands))
 
     @property
     def lane_warps(self) -> int:
@@ -114,7 +150,12 @@ class Variant:
 
     @property
     def lane_rows(self) -> int:
-        return self.shape.rows * self.shape.consumers // self.shape.lanes
+        return self.shape.height // self.shape.lanes
+
+    @property
+    def lane_block(self) -> tuple[int, int]:
+        rows, depth = self.lane_rows, self.shape.depth
+        return (rows, depth) if self.left.k_major else (depth, rows)
 
     @property
     def sum_registers(self) -> int:
@@ -139,23 +180,24 @@ class Variant:
     @property
     def operand_bytes(self) -> tuple[int, int]:
         """Of the left and the right operand, in a step."""
-        shape = self.shape
-        left_bytes = shape.consumers * shape.rows * self.left.halves * self.left_line_bytes
-        return left_bytes, shape.width * self.right.halves * self.line_bytes
-
-    @property
-    def left_line_bytes(self) -> int:
-        return self.shape.depth * self.left.element.dtype.itemsize
+        shape, left, right = self.shape, self.left, self.right
+        left_bytes = shape.height * left.line_bytes + fitting.margin_bytes(shape)
+        return left_bytes * left.halves, shape.width * right.halves * right.line_bytes
 
     @property
     def first_right(self) -> int:
         """In an elastic shape's stage, counted in right blocks."""
-        return self.operand_bytes[0] // (self.shape.widths[0] * self.line_bytes)
+        return self.operand_bytes[0] // (self.shape.widths[0] * self.right.line_bytes)
+
+    @property
+    def right_lead(self) -> int:
+        """The bytes that are left over."""
+        return self.operand_bytes[0] % (self.shape.widths[0] * self.right.line_bytes)
 
     @property
     def first_steps(self) -> int:
         """That load before the roles are handed out. None, if a step needs more than TMA."""
-        return 0 if self.shape.by_threads or self.fusion.has_block_scales else _FIRST_STEPS
+        return 0 if self.fusion.has_block_scales else _FIRST_STEPS
 
     @property
     def arrivals(self) -> int:
@@ -188,7 +230,7 @@ class Variant:
 
     @property
     def reads_ahead(self) -> bool:
-        return self.is_mixed and self.right.element.dtype == BF16
+        return self.left.in_strands or (self.is_mixed and self.right.element.dtype == BF16)
 
     @property
     def is_short_of_registers(self) -> bool:
@@ -208,10 +250,9 @@ class Variant:
             )
             return (whole,) * (1 + side.stops_at_edge)
 
+        strand = _descriptor(left.element.dtype, *_NOMINAL_STRAND, True, left.addressing)
         types = (
-            strided_types(left.element.triton, False)
-            if shape.by_threads
-            else blocks(left, shape.rows),
+            (*[strand] * fitting.STRANDS, "i32") if left.in_strands else blocks(left, shape.rows),
             tuple(blocks(right, width) for width in shape.widths[:: self.run]),
             tuple(
                 _descriptor(out, self.lane_rows, width, not stores.left_inner, stores.addressing)
