@@ -73,7 +73,7 @@ class Model:
         self._result_mb = rows * columns * problem.out.dtype.itemsize / 1e6
         self._step_power = step.tensor * size * c.power_slowdown / gpu.sms
         self._step_power += self._step_mb * c.power_per_mb
-        self._astray = 1 + c.straddling * _shares_line_ends(problem, shape)
+        self._astray = 1 + c.line_ends * _line_ends(problem, shape)
         readers = space.tiles_n * (cluster.across > 1), space.tiles_m * (cluster.down > 1)
         self._step = queued(step.time, min(max(readers), self.workers), c)
         self._store = step.store
@@ -99,7 +99,7 @@ class Model:
                 memory_mb = self._in_step_mb(deal.streamed, band, waves)
                 units, parts = 1.0, deal.shares // deal.groups
             else:
-                memory_mb = self._out_of_step_mb(deal, band) * self._astray
+                memory_mb = self._out_of_step_mb(deal, band)
                 units, parts = share / depth + 1, min(ceil_div(depth - 1, share) + 1, deal.shares)
             phases.append(self._phase(deal.streamed, waves * share, waves * units, memory_mb))
             traffic = deal.most_partials * self._size * self._partial_mb * c.partials_per_mb
@@ -110,7 +110,7 @@ class Model:
         time += len(phases) * self._store * c.last_store
         time += min(last, workers) * self._result_mb * c.flush_per_mb
         busy = min(max(whole, deal.shares * deal.gang), workers) * self._size
-        time += setting_up(busy, self._gpu, c)
+        time += setting_up(busy, self._size, self._gpu, c)
         return Estimate(self._start + time + reduction, compute, memory, reduction)
 
     def _waves(self, jobs: int, workers: int) -> int:
@@ -126,7 +126,7 @@ class Model:
         memory_mb += tiles * self._result_mb * self._lost(self._tiles * self._result_mb, 1)
         power = all_steps * self._step_power
         l2 = all_steps * self._step_mb * c.l2_per_mb
-        device = memory_mb * 1e6 / self._gpu.bandwidth * c.memory_slowdown
+        device = memory_mb * 1e6 / self._gpu.bandwidth * c.memory_slowdown * self._astray
         return norm(c.chip_corner, sm, power, l2, device), max(sm, power), max(l2, device)
 
     def _footprint(self, tiles: float, band: int) -> tuple[float, float]:
@@ -191,12 +191,12 @@ class Model:
         return c.heap + levels * publish + gathered * self._partial_mb * c.gather_per_mb
 
 
-def _shares_line_ends(problem: Problem, shape: KernelShape) -> bool:
-    """Whether it loads unaligned lines across K, whose ends the next tile loads too."""
+def _line_ends(problem: Problem, shape: KernelShape) -> float:
+    """For each element of strands that run across K. The next tile loads those ends too."""
     if not (isinstance(shape, HopperShape) and shape.in_strands):
-        return False
+        return 0
     left, _ = fitting.sides(problem, shape)
-    return left.matrix.line_axis != left.k_axis
+    return (left.matrix.line_axis != left.k_axis) / shape.height
 
 
 def queued(step: Any, readers: Any, c: Constants) -> Any:
@@ -204,10 +204,10 @@ def queued(step: Any, readers: Any, c: Constants) -> Any:
     return norm(c.sm_corner, step, readers * c.multicast_queue)
 
 
-def setting_up(busy: Any, gpu: Gpu, c: Constants) -> Any:
-    """What shows of it, after a kernel with as many workers. Of a number, or of an array."""
-    over = 2 * busy / gpu.sms - 1
-    return c.setting_up * over * (over > 0)
+def setting_up(busy: Any, cluster_size: Any, gpu: Gpu, c: Constants) -> Any:
+    """What shows of it, after a kernel with as many workers. Of numbers, or of arrays."""
+    shown = c.setting_up * (2 * busy > gpu.sms) + c.crowding * (3 * busy > gpu.sms)
+    return shown * cluster_size**c.cluster_setting_up
 
 
 def start_time(problem: Problem, gpu: Gpu, shape: KernelShape, c: Constants) -> float:

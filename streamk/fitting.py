@@ -125,11 +125,13 @@ def is_right_across(problem: Problem, shape: HopperShape) -> bool:
 def steps_ahead(problem: Problem, shape: HopperShape) -> int:
     """Of b: those that a worker prefetches into L2 while the kernel before it ends.
 
-    It pays where b's bytes bind. Elsewhere, and past these bytes, it delays the real loads.
+    It pays where b's bytes bind. Elsewhere, in strands and past these bytes, it delays real loads.
     """
+    if problem.m > _FEW_ROWS or (shape.in_strands and shape.swapped):
+        return 0
     _, columns, depth = shape.tile
     step_bytes = columns * problem.halves * depth * problem.b.dtype.itemsize
-    return max(_BYTES_AHEAD // step_bytes, 1) if problem.m <= _FEW_ROWS else 0
+    return max(_BYTES_AHEAD // step_bytes, 1)
 
 
 def tma_axes(problem: Problem, shape: HopperShape) -> tuple[int | None, int | None]:

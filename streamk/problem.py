@@ -12,7 +12,7 @@ from .schedulers.space import IterationSpace, Tile, ceil_div
 
 # TMA and vector loads need addresses and pitches that are multiples of this many bytes.
 ALIGNMENT = 16
-CACHE_LINE = 128
+SECTOR, CACHE_LINE = 32, 128
 # Up to this pitch, the lines of any block lie within 32 bits of each other.
 _MOST_PITCH = 2**22
 MAX_GROUPS = 4096
@@ -87,14 +87,15 @@ class Matrix(NamedTuple):
         return axis if whole and self.pitch(axis) else None
 
     @property
-    def straddles(self) -> bool:
-        """Whether its lines are aligned, but do not all start a cache line."""
-        return (self.pitch(self.inner_axis) or 0) * self.dtype.itemsize % CACHE_LINE > 0
+    def line_alignment(self) -> int:
+        """Of the lines that TMA reads: a cache line, a sector or a vector. A copy has the first."""
+        pitch = (self.pitch(self.inner_axis) or 0) * self.dtype.itemsize
+        return next(each for each in (CACHE_LINE, SECTOR, ALIGNMENT) if pitch % each == 0)
 
     @property
     def sample(self) -> "Matrix":
-        """A small, aligned one that lies the same way round, and straddles if this one does."""
-        pitch = CACHE_LINE + ALIGNMENT * self.straddles
+        """A small, aligned one that lies the same way round, with the same `line_alignment`."""
+        pitch = (CACHE_LINE + self.line_alignment) // self.dtype.itemsize
         strides = (pitch, 1) if self.inner_axis else (1, pitch)
         return Matrix(self.dtype, (2, 2), strides, ragged_axis=self.ragged_axis)
 

@@ -15,7 +15,7 @@ from .schedulers.space import ceil_div
 WORKSPACE_LIMIT = 63_000_000  # for partials, which leaves 1 MB of 64 for counters
 # It divides every kernel's tile_m, so an M rounded up to it has the same tiles and the same deals.
 _ROW_GRAIN = WIDTH_GRAIN
-_PRICED = 1  # of the shapes that screening puts first
+_PRICED = 2  # of the shapes that screening puts first
 
 
 def rank(

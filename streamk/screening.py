@@ -94,7 +94,7 @@ def screened(
 
     def lasting(busiest: Any, busy: Any) -> Any:
         running = norm(FITTED.chip_corner, busiest * step + (waves - 1) * p.store, chip)
-        return p.start + cost.setting_up(busy, gpu, FITTED) + running
+        return p.start + cost.setting_up(busy, t.down * t.across, gpu, FITTED) + running
 
     times: Any = np.inf
     if free.keeps_tiles_whole:

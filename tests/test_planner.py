@@ -82,7 +82,7 @@ def test_few_rows_need_no_copy_of_an_unaligned_weight(layout):
         )
         return streamk.plan(a, b, "h100").repacks[1] is not None
 
-    assert [copies_b(m) for m in (1, 17, 64, 4096)] == [False, False, False, True]
+    assert [copies_b(m) for m in (1, 17, 64, 32768)] == [False, False, False, True]
 
 
 def test_few_columns_need_no_copy_of_a_large_unaligned_a():

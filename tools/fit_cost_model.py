@@ -51,9 +51,12 @@ SWEPT = [
 BOUNDS = {
     "tensor_slowdown": (1, 2),
     "memory_slowdown": (1, 2),
+    "promoted_slowdown": (1, 1.5),
     "l2_in_step": (0.7, 1.5),
+    "promoted_alone": (1.8, 3),
     "registers_alone": (2, 3),
-    "l2_out_of_step": (0.3, 2.5),
+    "strands_alone": (1, 3),
+    "l2_out_of_step": (0.3, 1.5),
     "load_per_mb": (3, 20),
     "load_latency": (0.2, 2),
     "cluster_slowdown": (0.9, 1.2),

@@ -15,6 +15,7 @@ from streamk.bench.classes import Setup
 from streamk.bench.draws import Shape
 from streamk.bench.duel import allowing_tf32
 from streamk.bench.products import Product
+from streamk.bench.timing import Operands
 from streamk.dtypes import BF16, FP8, FP32
 from streamk.kernel_shapes import KernelShape
 from streamk.launch import KERNELS, Launch
@@ -32,6 +33,7 @@ class Kind(NamedTuple):
     title: str
     setup: Setup
     executor: str = "hopper"
+    unaligned: int | None = None  # 0 if the lines of A are, and 1 for B
 
 
 # Main loops that load from shared memory into registers, and so can have conflicts, come last.
@@ -44,7 +46,24 @@ KINDS = (
     Kind("TF32 with a row-major B", Setup(FP32, FP32, "RR")),
     Kind("FP8 with a row-major B", Setup(FP8, FP8, "RR")),
     Kind("BF16 or FP16 with FP8 weights", Setup(BF16, FP8, scales="row")),
+    Kind("BF16 and FP16 with an unaligned A", Setup(), unaligned=0),
+    Kind("BF16 and FP16 with an unaligned B", Setup(), unaligned=1),
+    Kind("BF16 and FP16 with an unaligned, row-major B", Setup(layout="RR"), unaligned=1),
 )
+
+
+class _Product(Product):
+    def __init__(self, kind: Kind, shape: Shape, device: torch.device) -> None:
+        self._unaligned = kind.unaligned
+        super().__init__(shape, kind.setup, device)
+
+    def _operands(self) -> Operands:
+        operands = list(super()._operands())
+        if self._unaligned is not None:
+            given = operands[self._unaligned]
+            strides = [stride + (stride > 1) for stride in given.stride()]
+            operands[self._unaligned] = given.new_empty_strided(given.shape, strides).copy_(given)
+        return tuple(operands)
 
 
 class Kernel(NamedTuple):
@@ -99,7 +118,7 @@ def kernels() -> list[Kernel]:
 
 def product_of(kind: Kind, shape: Shape, device: torch.device) -> Product:
     with allowing_tf32():
-        return Product(shape, kind.setup, device)
+        return _Product(kind, shape, device)
 
 
 def variant_of(plan: Plan) -> Any:

@@ -142,7 +142,7 @@ class Variant:
     @property
     def prefetched(self) -> int:
         """0 for the left operand, or 1 for the right."""
-        return int(not (self.shape.swapped or self.shape.in_strands))
+        return int(not self.shape.swapped)
 
     @property
     def lane_warps(self) -> int:
