@@ -68,6 +68,7 @@ initialised:
 }""",
 )
 # If it releases, each consumer arrives at every worker of its cluster, with a thread for each.
+# A rank kept from the kernel's entry would be spilled in the widest tiles.
 _ARRIVE = _Rewrite(
     r"mbarrier\.arrive\.(?!expect_tx|noinc)",
     r"@%p\d+ mbarrier\.arrive\.shared::cta\.b64 _, \[(%r\d+)\];",
@@ -75,7 +76,8 @@ _ARRIVE = _Rewrite(
 .reg .pred arrives;
 .reg .b32 far;
 setp.ne.and.u32 arrives, streamk_releases, 0, streamk_is_envoy;
-mapa.shared::cluster.u32 far, \1, streamk_rank;
+mov.u32 far, %laneid;
+mapa.shared::cluster.u32 far, \1, far;
 @arrives mbarrier.arrive.shared::cluster.b64 _, [far];
 }""",
 )
