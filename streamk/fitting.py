@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from .dtypes import PROMOTION_INTERVAL
 from .gpus import Gpu
@@ -37,8 +37,6 @@ WARP_GROUP_THREADS = 128
 STRANDS = ALIGNMENT // 2
 _FEW_ROWS, _BYTES_AHEAD = 64, 32 * 1024
 
-T = TypeVar("T")
-
 
 class Side(NamedTuple):
     """The left or the right operand of a Hopper shape."""
@@ -55,7 +53,7 @@ class Side(NamedTuple):
         return self.scale is not None and self.scale.blocked
 
 
-def oriented(shape: HopperShape, for_a: T, for_b: T) -> tuple[T, T]:
+def oriented[T](shape: HopperShape, for_a: T, for_b: T) -> tuple[T, T]:
     """What belongs to a and b, as (left, right); or the other way round."""
     return (for_b, for_a) if shape.swapped else (for_a, for_b)
 

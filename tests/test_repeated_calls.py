@@ -266,12 +266,11 @@ def test_transforms(gpu):
         streamk.matmul(forward_ad.make_dual(a, a.clone()), b)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
 def test_tracers(gpu):
     a, b = squares()
     learn(gpu, a, b)
-    traced = torch.jit.trace(lambda x: streamk.matmul(x, b), a, check_trace=False)
-    assert "streamk::matmul" in str(traced.graph)
+    traced, _ = torch.jit._get_trace_graph(lambda x: streamk.matmul(x, b), a)
+    assert "streamk::matmul" in str(traced)
     graphs = []
     torch.compile(streamk.matmul, backend=lambda graph, _: graphs.append(graph) or graph)(a, b)
     assert "streamk.matmul" in graphs[0].code

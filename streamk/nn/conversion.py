@@ -5,7 +5,7 @@ import functools
 import re
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.nn import Module
@@ -15,7 +15,6 @@ from ..quantization import Block
 from . import readers, weights
 from .linear import Linear, checked_settings
 
-Model = TypeVar("Model", bound=Module)
 Skip = str | Iterable[str] | Callable[[str, Module], bool] | None
 
 _HEADS = ("head", "output", "classifier", "score")
@@ -23,7 +22,7 @@ _HEADS = ("head", "output", "classifier", "score")
 _WRAPPERS = re.compile(r"^((_orig_mod|module)\.)+")
 
 
-def convert(
+def convert[Model: Module](
     model: Model,
     dtype: torch.dtype | None = None,
     skip: Skip = None,

@@ -11,7 +11,7 @@ from ..torch_dtypes import to_torch
 from .bounds import FP32_ROUNDOFF, Bound, rounding_error
 from .sizes import aligned_size, measure
 
-# What an activation's fast exponential, division or erf may lose, of its argument or its result.
+# What a fast exponential, division or polynomial may lose, of its argument or its result.
 _ACTIVATION_ERROR = 2.0**-20
 
 

@@ -95,8 +95,9 @@ def _begin(folder: Path, target: str, listed: list[Kernel]) -> list[page.Row]:
     """Compile into Triton's disk cache, and start the folder's record afresh."""
     folder.mkdir(parents=True, exist_ok=True)
     check_writable(folder / _RECORD, [])
-    # Threads would queue for the GIL, and forks need not import torch again.
-    forking = multiprocessing.get_context("fork")
+    # Threads would queue for the GIL. The server imports torch once, for all its forks.
+    forking = multiprocessing.get_context("forkserver")
+    forking.set_forkserver_preload([compile_kernel.__module__])
     with ProcessPoolExecutor(min(len(os.sched_getaffinity(0)), len(listed)), forking) as pool:
         rows = list(map(page.describe, listed, pool.map(compile_kernel, listed)))
     (folder / _LOG).unlink(missing_ok=True)
