@@ -110,7 +110,7 @@ class Model:
         time += len(phases) * self._store * c.last_store
         time += min(last, workers) * self._result_mb * c.flush_per_mb
         busy = min(max(whole, deal.shares * deal.gang), workers) * self._size
-        time += setting_up(busy, self._size, self._gpu, c)
+        time += setting_up(busy, self._gpu, c) * self._size**c.cluster_setting_up
         return Estimate(self._start + time + reduction, compute, memory, reduction)
 
     def _waves(self, jobs: int, workers: int) -> int:
@@ -204,14 +204,15 @@ def queued(step: Any, readers: Any, c: Constants) -> Any:
     return norm(c.sm_corner, step, readers * c.multicast_queue)
 
 
-def setting_up(busy: Any, cluster_size: Any, gpu: Gpu, c: Constants) -> Any:
+def setting_up(busy: Any, gpu: Gpu, c: Constants) -> Any:
     """What shows of it, after a kernel with as many workers. Of numbers, or of arrays."""
-    shown = c.setting_up * (2 * busy > gpu.sms) + c.crowding * (3 * busy > gpu.sms)
-    return shown * cluster_size**c.cluster_setting_up
+    return c.setting_up * (2 * busy > gpu.sms) + c.crowding * (3 * busy > gpu.sms)
 
 
 def start_time(problem: Problem, gpu: Gpu, shape: KernelShape, c: Constants) -> float:
     """The launch, and any copies before it."""
+    if not problem.may_copy:
+        return c.launch
     copies = zip((problem.a, problem.b), fitting.repacks(problem, shape), strict=True)
     copied = sum(operand.nbytes for operand, axis in copies if axis is not None)
     return c.launch + (copied and c.repack + 2 * copied / gpu.bandwidth * c.repack_slowdown)

@@ -100,5 +100,5 @@ class Plan:
 
 
 def slot_bytes(problem: Problem, shape: KernelShape) -> int:
-    tile = shape.widest.tile if isinstance(shape, HopperShape) else shape.tile
-    return tile[0] * tile[1] * problem.halves * 4
+    sides = (shape.height, sum(shape.widths)) if isinstance(shape, HopperShape) else shape.tile
+    return sides[0] * sides[1] * problem.halves * 4

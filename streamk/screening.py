@@ -41,6 +41,7 @@ class _Prices(NamedTuple):
     """Likewise its times."""
 
     start: Any  # and end
+    set_up: Any  # against that of a worker in no cluster
     step: Any
     chip: Any  # a step's part of the power budget, or of L2's bandwidth
     store: Any
@@ -88,13 +89,16 @@ def screened(
     steps, waves = tiles * depth, np.ceil(tiles / t.workers)
     moved = 0 if problem.is_stack else problem.a.nbytes + problem.b.nbytes
     device = moved / gpu.bandwidth * FITTED.memory_slowdown
-    chip = norm(FITTED.chip_corner, steps * p.chip, device)
+    corner = FITTED.chip_corner
+    # The part of a norm that both ways of running share. Powers of arrays are slow.
+    chip = (steps * p.chip) ** corner + device**corner
     readers = np.maximum(across / t.across * (t.across > 1), down / t.down * (t.down > 1))
     step = cost.queued(p.step, np.minimum(readers, t.workers / t.across / t.down), FITTED)
+    stores = (waves - 1) * p.store
 
     def lasting(busiest: Any, busy: Any) -> Any:
-        running = norm(FITTED.chip_corner, busiest * step + (waves - 1) * p.store, chip)
-        return p.start + cost.setting_up(busy, t.down * t.across, gpu, FITTED) + running
+        running = ((busiest * step + stores) ** corner + chip) ** (1 / corner)
+        return p.start + cost.setting_up(busy, gpu, FITTED) * p.set_up + running
 
     times: Any = np.inf
     if free.keeps_tiles_whole:
@@ -156,6 +160,7 @@ def _prices(formats: Problem, gpu: Gpu, option: Option) -> _Prices:
     power = step.tensor * c.power_slowdown / gpu.sms + loaded * c.power_per_mb
     return _Prices(
         step.first + step.store * c.last_store,
+        cluster.size**c.cluster_setting_up,
         step.time,
         norm(c.chip_corner, power, loaded * c.l2_per_mb),
         step.store,
