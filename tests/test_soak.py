@@ -58,7 +58,7 @@ def test_new_shapes_are_checked(tool):
 
 
 def test_sabotage_changes_the_compiled_kernel_and_bounds_its_waits():
-    triton = pytest.importorskip("triton")
+    pytest.importorskip("triton")
     code = f"""
 import sys
 sys.path += [{str(ROOT)!r}, {str(ROOT / "tools")!r}]
@@ -71,10 +71,8 @@ variant = hopper.Variant.of(races.plan_of(atomic))
 print(build.compile_variant(variant, GPUTarget("cuda", 90, 32)).asm["ptx"])
 """
     ptx = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120)
-    order = " ".join(re.findall(r"nanosleep|bar\.sync|\.release\.|\.relaxed\.add\.v4", ptx))
-    # Triton 3.9 puts a barrier of its own before a release.
-    barrier = r" bar\.sync" * triton.__version__.startswith("3.9")
-    assert re.search(rf"nanosleep( \.relaxed\.add\.v4)+{barrier} \.release\.", order)
+    order = " ".join(re.findall(r"nanosleep|bar\.sync|relaxed\.add\.(?:v4|u32)", ptx))
+    assert re.search(r"nanosleep( relaxed\.add\.v4)+ relaxed\.add\.u32", order)
     polls = re.findall(r"ld\.global\.gpu\.acquire.*?\bbra\b", ptx, re.DOTALL)
     assert polls
     assert all(re.search(r"setp\S+\s+%p\d+, %r\d+, 409[56];", poll) for poll in polls)

@@ -23,7 +23,7 @@ _SLEEP = (
 
 class Sabotage(enum.Enum):
     SHARED_COUNTERS = "shared-counters"
-    NO_BARRIER = "no-barrier"  # Triton 3.9 puts its own back
+    NO_BARRIER = "no-barrier"
     LATE_WARPS = "late-warps"  # harmless alone: it widens the gap that the barrier closes
 
 
@@ -54,8 +54,11 @@ def _share_counters() -> None:
 
 
 def _remove_barriers() -> None:
+    """The releases go too, since Triton puts a barrier of its own before one."""
     for function in reduction._raise, reduction.claim_slices:
         _edit(function, "tl.debug_barrier()", "pass")
+    _edit(reduction._raise, 'sem="release"', 'sem="relaxed"')
+    _edit(reduction.claim_slices, 'sem="acq_rel"', 'sem="acquire"')
 
 
 def _delay_warps() -> None:
