@@ -1,9 +1,10 @@
-"""No kernel reads or writes outside its tensors.
+"""No kernel writes outside its tensors, or reads outside their storage.
 
 Each tensor here fills its allocation. In the interpreter, each load and store is checked. On a GPU
 that takes compute-sanitizer (see docs/reliability.md), which is slow, so torch only copies there.
 """
 
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -13,7 +14,8 @@ from operands import BF16, E4M3, FP32, scaled_pair, whole_numbers
 from stacked import assert_equal, by_group, offsets
 
 import streamk
-from streamk import resident
+from streamk import dtypes, gpus, resident
+from streamk.problem import Matrix
 
 
 @pytest.fixture
@@ -41,18 +43,19 @@ def run(executor):
         return
     from triton.runtime.interpreter import _interpreter as native
 
-    def check(addresses, mask):
-        outside = addresses[np.broadcast_to(mask, addresses.shape).astype(bool)]
+    def check(addresses, mask, dtype):
+        firsts = addresses[np.broadcast_to(mask, addresses.shape).astype(bool)]
+        outside = np.concatenate([firsts, firsts + np.uint64(np.dtype(dtype).itemsize - 1)])
         for tensor in allocations:  # An address below a tensor wraps round to a large offset.
             outside = outside[outside - np.uint64(tensor.data_ptr()) >= tensor.nbytes]
         assert not outside.size, "an address lies in no tensor"
 
-    def load(addresses, mask, *others, unchecked=native.load):
-        check(addresses, mask)
-        return unchecked(addresses, mask, *others)
+    def load(addresses, mask, other, dtype, unchecked=native.load):
+        check(addresses, mask, dtype)
+        return unchecked(addresses, mask, other, dtype)
 
     def store(addresses, values, mask, unchecked=native.store):
-        check(addresses, mask)
+        check(addresses, mask, values.dtype)
         return unchecked(addresses, values, mask)
 
     def noting(function):
@@ -104,3 +107,22 @@ def test_groups_with_atomics(run, sizes):
     a, b, offs = whole_numbers((75, 4104)), whole_numbers((4, 40, 4104)).mT, offsets(sizes)
     options = {"reduction": "atomic", "workers": 9, "tile": (128, 128, 64), "out_dtype": FP32}
     assert_equal(run(streamk.grouped_matmul, a, b, offs, **options), by_group(a, b, offs))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32], ids=str)
+def test_a_copy_of_unaligned_rows_ends_with_their_storage(run, dtype):
+    from streamk.kernels.repack import Repack
+
+    def copied(storage, blank, start, shape, pitch, executor):
+        element = {1: dtypes.FP8, 2: dtypes.BF16, 4: dtypes.FP32}[dtype.itemsize]
+        matrix = Matrix(element, shape, (pitch, 1), aligned_start=False)
+        copying = Repack([matrix], [1], gpus.H100, storage.device)
+        copying.bind(0, [storage[start:].data_ptr()], [blank.data_ptr()])()
+        return blank[:, : shape[1]]
+
+    sizes = [((1, 3), 3), ((9, 9), 9), ((3, 513), 515), ((3, 510), 511), ((4, 3), 3), ((4, 21), 0)]
+    for start, (shape, pitch) in itertools.product(range(8 // dtype.itemsize), sizes):
+        storage = torch.randint(-99, 99, (start + (shape[0] - 1) * pitch + shape[1],), dtype=dtype)
+        blank = torch.zeros(shape[0], shape[1] + -shape[1] % (128 // dtype.itemsize), dtype=dtype)
+        copy = run(copied, storage, blank, start, shape, pitch)
+        assert torch.equal(copy, storage.as_strided(shape, (pitch, 1), start))
