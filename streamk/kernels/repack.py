@@ -12,9 +12,7 @@ from ..problem import Matrix
 from ..schedulers.space import ceil_div
 from . import build
 from .dependent import let_next_kernel_start, wait_for_previous_kernel
-from .strided import locate, matrix_of, strided_arguments, strided_types
-
-_WORD, _ROW_BYTES, _WARPS = 8, 1024, 4
+from .strided import locate, locate_along, matrix_of, strided_arguments, strided_types
 
 
 @triton.jit
@@ -38,54 +36,19 @@ def _copy_block(source, target, block, copy: tl.constexpr):
         source = matrix_of(block // blocks, source, copy.source_axis, True)
         target = matrix_of(block // blocks, target, 1, True)
         block %= blocks
-    top, left = block // across * copy.block[0], block % across * copy.block[1]
+    corner = block // across * copy.block[0], block % across * copy.block[1]
+    rows, columns = tl.arange(0, copy.block[0])[:, None], tl.arange(0, copy.block[1])[None, :]
+    given, made = (source.rows, source.columns), (target.rows, target.columns)
     if copy.unaligned:
-        _shift_words(source, target, top, left, copy)
+        at, inside = locate_along(source, 1, corner, given, rows, columns, 1)
+        # With longer runs, each narrow load of a warp would span several cache lines.
+        to, kept = locate_along(target, 1, corner, made, rows, columns, 4)
     else:
-        rows = top + tl.arange(0, copy.block[0])[:, None]
-        columns = left + tl.arange(0, copy.block[1])[None, :]
-        at, inside = locate(source, rows, columns, source.rows, source.columns, copy.source_axis)
-        to, kept = locate(target, rows, columns, target.rows, target.columns, 1)
-        tl.store(to, _read(at, inside), mask=kept)
-
-
-@triton.jit
-def _shift_words(source, target, top, left, copy: tl.constexpr):
-    """Each word of the target is made of two aligned ones of the source. A warp takes one row."""
-    rows = top + tl.arange(0, copy.block[0])[:, None, None]
-    rounds = tl.arange(0, copy.block[1] * copy.itemsize // 256)[None, :, None]
-    words = 32 * rounds + tl.arange(0, 32)[None, None, :]
-    starts = (source.start + left + rows * source.row_stride).to(tl.int64)
-    early = starts.to(tl.int32) & 7
-    at = (starts - early).to(tl.pointer_type(tl.uint64)) + words
-    to = (target.start + left + rows * target.row_stride).to(at.dtype) + words
-    length = tl.minimum(source.columns - left, 2 * copy.block[1]) * copy.itemsize
-    length = tl.where(rows < source.rows, length, -8)
-    # The last row's last word may pass the end of the storage, so it is read by elements.
-    count = (early + length + tl.where(rows == source.rows - 1, 0, 7)) >> 3
-    low, high = _read(at, words < count), _read(at + 1, words + 1 < count)
-    if top + copy.block[0] >= source.rows:
-        last = _read_last_word(source, copy)
-        low, high = tl.where(words < count, low, last), tl.where(words + 1 < count, high, last)
-    bits = (8 * early).to(tl.uint64)
-    tl.store(to, low >> bits | high << 1 << 63 - bits, mask=8 * words < length)
-
-
-@triton.jit
-def _read_last_word(source, copy: tl.constexpr):
-    end = source.start + (source.rows - 1) * source.row_stride + source.columns
-    count = (end.to(tl.int64).to(tl.int32) & 7) // copy.itemsize
-    word = tl.zeros([], tl.uint64)
-    for i in tl.static_range(8 // copy.itemsize - 1):
-        element = _read(end - count + i, i < count).to(tl.uint64) & (1 << 8 * copy.itemsize) - 1
-        word |= element << 8 * copy.itemsize * i
-    return word
-
-
-@triton.jit
-def _read(at, mask):
-    """L2 had better keep the copy than the source."""
-    return tl.load(at, mask=mask, other=0, eviction_policy="evict_first")
+        rows, columns = corner[0] + rows, corner[1] + columns
+        at, inside = locate(source, rows, columns, *given, copy.source_axis)
+        to, kept = locate(target, rows, columns, *made, 1)
+    # L2 had better keep the copy than the source.
+    tl.store(to, tl.load(at, mask=inside, other=0, eviction_policy="evict_first"), mask=kept)
 
 
 @dataclass(frozen=True)
@@ -93,16 +56,14 @@ class Copy:
     itemsize: int
     block: tuple[int, int]
     source_axis: int | None  # its vector axis
-    unaligned: bool  # whether its rows are contiguous and apart, but not made of vectors
+    unaligned: bool  # whether its rows are contiguous, but not made of vectors
     stacked: bool
 
     @classmethod
     def of(cls, source: Matrix) -> "Copy":
-        side, (rows, columns) = 128 if source.dtype.is_fp8 else 64, source.shape
+        side = 128 if source.dtype.is_fp8 else 64
         block = (8, 512) if source.inner_axis == 1 else (side, side)
-        are_apart = rows == 1 or source.strides[0] >= max(columns, _WORD)
-        is_unaligned = source.line_axis == 1 and source.vector_axis is None and are_apart
-        block = (_WARPS, _ROW_BYTES // source.dtype.itemsize) if is_unaligned else block
+        is_unaligned = source.line_axis == 1 and source.vector_axis is None
         return cls(
             source.dtype.itemsize, block, source.vector_axis, is_unaligned, source.matrices > 1
         )
@@ -121,7 +82,7 @@ class Variant:
             )
             for copy in self.copies
         )
-        return build.Source(streamk_repack, (jobs, "i32"), {"num_warps": _WARPS}, self.dependent)
+        return build.Source(streamk_repack, (jobs, "i32"), {"num_warps": 4}, self.dependent)
 
 
 class Repack:
@@ -140,7 +101,7 @@ class Repack:
             if axis is None:
                 continue
             source = source if axis else source.transposed
-            # Nothing reads the padding. It counts as part of the target, so that stores are whole.
+            # The padding counts as part of the target, so that every store is a whole vector.
             target, copy = source.repacked(1), Copy.of(source)
             rows, columns = source.shape[0], max(target.strides)
             padded = target._replace(shape=(rows, columns))
