@@ -53,9 +53,9 @@ class Deal(NamedTuple):
         parts = self.shares // self.streamed
         return workers // parts * parts or workers
 
-    def band(self, space: IterationSpace, workers: int) -> int:
-        """The band of the tile order: whole gangs, so that a gang's tiles share a panel."""
-        return max(1, round(space.band(workers) / self.gang)) * self.gang
+    def band(self, square: int) -> int:
+        """The band nearest to `square` that has whole gangs, so that their tiles share a panel."""
+        return max(1, round(square / self.gang)) * self.gang
 
     def units(self, space: IterationSpace, workers: int) -> Ints:
         """Rows of (worker, tile_m, tile_n, k_begin, k_end), each worker's in running order."""
@@ -67,7 +67,7 @@ class Deal(NamedTuple):
             streamed = self._streamed_units(space.steps_per_tile, workers)
             columns = [np.concatenate(pair) for pair in zip(columns, streamed, strict=True)]
         worker, tile, k_begin, k_end = columns
-        tile_m, tile_n = space.tile_order(self.band(space, workers))
+        tile_m, tile_n = space.tile_order(self.band(space.band(workers)))
         return np.array([worker, tile_m[tile], tile_n[tile], k_begin, k_end]).T
 
     def _streamed_units(self, depth: int, workers: int) -> list[Ints]:

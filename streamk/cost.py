@@ -59,6 +59,7 @@ class Model:
         self._gpu, self._c = gpu, constants
         self._tiles, self._depth = space.tiles, space.steps_per_tile
         self._length, self._across = space.tiles_along, space.tiles_across
+        self._square = space.band(self.workers)
         c, (tile_m, tile_n, _) = constants, shape.tile
         self._start = start_time(problem, gpu, shape, c)
         step = step or price_step(problem.formats, gpu, shape, cluster, c)
@@ -75,14 +76,15 @@ class Model:
         self._step_power += self._step_mb * c.power_per_mb
         self._astray = 1 + c.line_ends * _line_ends(problem, shape)
         readers = space.tiles_n * (cluster.across > 1), space.tiles_m * (cluster.down > 1)
-        self._step = queued(step.time, min(max(readers), self.workers), c)
+        queue = min(max(readers), self.workers) * c.multicast_queue
+        self._step = norm(c.sm_corner, step.time, queue)
         self._store = step.store
         self._start += step.first
 
     def estimate(self, deal: Deal, segments: int = 1, tiles: int | None = None) -> Estimate:
         """Whole tiles are folded from `segments`. `tiles` prices only so many of the tiles."""
         c, workers, depth = self._c, self.workers, self._depth
-        band = min(deal.band(self.space, workers), self._across)
+        band = min(deal.band(self._square), self._across)
         whole = (tiles or self._tiles) - deal.streamed
         phases, reduction = [], 0.0
         if whole:
@@ -91,7 +93,8 @@ class Model:
                 waves = max(whole / workers + _GROUPS_LAST_WAVE, 1)
             memory_mb = self._in_step_mb(whole, band, waves)
             phases.append(self._phase(whole, waves * depth, waves, memory_mb))
-            reduction = waves * (segments - 1) * self._reduction_path(2)
+            if segments > 1:
+                reduction = waves * (segments - 1) * self._reduction_path(2)
         if deal.streamed:
             waves = self._waves(deal.shares * deal.gang, deal.lanes(workers) * deal.gang)
             share = ceil_div(deal.groups * depth, deal.shares)
@@ -197,11 +200,6 @@ def _line_ends(problem: Problem, shape: KernelShape) -> float:
         return 0
     left, _ = fitting.sides(problem, shape)
     return (left.matrix.line_axis != left.k_axis) / shape.height
-
-
-def queued(step: Any, readers: Any, c: Constants) -> Any:
-    """A step's time, if so many clusters load one block by multicast."""
-    return norm(c.sm_corner, step, readers * c.multicast_queue)
 
 
 def setting_up(busy: Any, gpu: Gpu, c: Constants) -> Any:

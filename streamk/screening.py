@@ -24,22 +24,24 @@ _GROUPS_GRAIN = 32
 
 
 class _Tiling(NamedTuple):
-    """An option's whole numbers; or, in a table, an array of each."""
+    """How an option covers the output; or, in a table, an array of each."""
 
-    reader: Any  # which of the table's readers copies the same operands
     tile_m: Any
     tile_n: Any
-    tile_k: Any
     narrower_m: Any  # of the kernel's next narrower tile, or 0
     narrower_n: Any
     down: Any  # its cluster
     across: Any
-    workers: Any  # that its clusters can use
 
 
 class _Prices(NamedTuple):
-    """Likewise its times."""
+    """Likewise what its time depends on."""
 
+    tile_k: Any
+    workers: Any  # that its clusters can use
+    clusters: Any
+    readers_down: Any  # the clusters that each tile down adds to a block's multicast queue
+    readers_across: Any
     start: Any  # and end
     set_up: Any  # against that of a worker in no cluster
     step: Any
@@ -54,6 +56,7 @@ class _Table(NamedTuple):
     tilings: NDArray[np.int64]  # a row for each field
     prices: NDArray[np.float64]
     readers: list[KernelShape]  # one kernel for each way of reading the operands
+    reader: NDArray[np.int64]  # which of them copies the same operands as each option
 
 
 class Freedom(NamedTuple):
@@ -82,37 +85,40 @@ def screened(
     else:
         is_useful &= down * t.narrower_m < m
     useful = np.flatnonzero(is_useful)
-    t, p = _Tiling(*table.tilings.take(useful, 1)), _Prices(*table.prices.take(useful, 1))
-    down, across = down[useful], across[useful]
+    p = _Prices(*table.prices.take(useful, 1))
+    down, across = down[useful].astype(float), across[useful].astype(float)
 
-    tiles, depth = float(batch) * down * across, np.ceil(k / t.tile_k)
-    steps, waves = tiles * depth, np.ceil(tiles / t.workers)
+    tiles, depth = batch * down * across, np.ceil(k / p.tile_k)
+    steps, waves = tiles * depth, np.ceil(tiles / p.workers)
     moved = 0 if problem.is_stack else problem.a.nbytes + problem.b.nbytes
     device = moved / gpu.bandwidth * FITTED.memory_slowdown
-    corner = FITTED.chip_corner
-    # The part of a norm that both ways of running share. Powers of arrays are slow.
-    chip = (steps * p.chip) ** corner + device**corner
-    readers = np.maximum(across / t.across * (t.across > 1), down / t.down * (t.down > 1))
-    step = cost.queued(p.step, np.minimum(readers, t.workers / t.across / t.down), FITTED)
+    chip = _soft_maximum(steps * p.chip, device)
+    readers = np.maximum(across * p.readers_across, down * p.readers_down)
+    step = _soft_maximum(p.step, np.minimum(readers, p.clusters) * FITTED.multicast_queue)
     stores = (waves - 1) * p.store
 
     def lasting(busiest: Any, busy: Any) -> Any:
-        running = ((busiest * step + stores) ** corner + chip) ** (1 / corner)
+        running = _soft_maximum(busiest * step + stores, chip)
         return p.start + cost.setting_up(busy, gpu, FITTED) * p.set_up + running
 
     times: Any = np.inf
     if free.keeps_tiles_whole:
-        times = lasting(waves * depth, np.minimum(tiles, t.workers))
+        times = lasting(waves * depth, np.minimum(tiles, p.workers))
     if free.cuts:
         # Few tiles are cut into equal parts. Others stream, and their workers leave step.
-        parts = np.floor(t.workers / tiles)
-        busiest = np.ceil(np.where(parts > 1, depth / np.maximum(parts, 1), steps / t.workers))
-        partials = np.where(parts > 1, (parts - 1) * tiles, t.workers)
-        times = np.minimum(times, lasting(busiest, t.workers) + p.cut + partials * p.partial)
+        parts = np.floor(p.workers / tiles)
+        busiest = np.ceil(np.where(parts > 1, depth / np.maximum(parts, 1), steps / p.workers))
+        partials = np.where(parts > 1, (parts - 1) * tiles, p.workers)
+        times = np.minimum(times, lasting(busiest, p.workers) + p.cut + partials * p.partial)
     if problem.may_copy:
         starts = [cost.start_time(problem, gpu, each, FITTED) for each in table.readers]
-        times = times + np.array(starts)[t.reader]
+        times = times + np.array(starts)[table.reader[useful]]
     return (table.options[i] for i in useful[times.argsort(kind="stable")])
+
+
+def _soft_maximum(one: Any, other: Any) -> Any:
+    """The norm of power 4, which is near the model's. Other powers of arrays are slow."""
+    return np.sqrt(np.sqrt((one**2) ** 2 + (other**2) ** 2))
 
 
 @functools.lru_cache(maxsize=128)
@@ -124,7 +130,7 @@ def _table(
     narrows: bool,
     clusters: bool,
 ) -> _Table:
-    options, tilings = [], []
+    options, tilings, which = [], [], []
     readers = {_way_of_reading(kernel): kernel for kernel in kernels}
     possible = [each for each in CLUSTERS if each.among(workers)]
     for kernel in kernels:
@@ -135,15 +141,15 @@ def _table(
         reader = list(readers).index(_way_of_reading(kernel))
         for shape, following in zip(shapes, [*shapes[1:], shapes[-1]], strict=True):
             sides = zip(following.tile[:2], shape.tile, strict=False)
-            tiling = reader, *shape.tile, *(side * (side < own) for side, own in sides)
+            tiling = *shape.tile[:2], *(side * (side < own) for side, own in sides)
             can_cluster = clusters and isinstance(shape, HopperShape) and shape.can_cluster
             for cluster in possible if can_cluster else (ALONE,):
                 options.append((shape, cluster, price_step(formats, gpu, shape, cluster, FITTED)))
-                tilings.append((*tiling, *cluster, cluster.among(workers) * cluster.size))
-    prices = [_prices(formats, gpu, option) for option in options]
-    return _Table(
-        options, np.array(tilings).T.copy(), np.array(prices).T.copy(), [*readers.values()]
-    )
+                tilings.append((*tiling, *cluster))
+                which.append(reader)
+    prices = [_prices(formats, gpu, workers, option) for option in options]
+    by_field = np.array(tilings).T.copy(), np.array(prices).T.copy()
+    return _Table(options, *by_field, [*readers.values()], np.array(which))
 
 
 def _way_of_reading(kernel: KernelShape) -> tuple[bool, ...]:
@@ -152,13 +158,18 @@ def _way_of_reading(kernel: KernelShape) -> tuple[bool, ...]:
     return ()
 
 
-def _prices(formats: Problem, gpu: Gpu, option: Option) -> _Prices:
+def _prices(formats: Problem, gpu: Gpu, workers: int, option: Option) -> _Prices:
     c, (shape, cluster, step) = FITTED, option
     loaded = step.megabytes[0] * step.l2_costs[0] / cluster.across
     loaded += step.megabytes[1] * step.l2_costs[1] / cluster.down
     partial = shape.tile[0] * shape.tile[1] * formats.halves * 4 / 1e6
     power = step.tensor * c.power_slowdown / gpu.sms + loaded * c.power_per_mb
     return _Prices(
+        shape.tile[2],
+        cluster.among(workers) * cluster.size,
+        cluster.among(workers),
+        (cluster.down > 1) / cluster.down,
+        (cluster.across > 1) / cluster.across,
         step.first + step.store * c.last_store,
         cluster.size**c.cluster_setting_up,
         step.time,

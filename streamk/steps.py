@@ -1,7 +1,7 @@
 """What one step of a kernel shape costs an SM, in microseconds. Sizes play no part in it."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from . import fitting
 from .constants import Constants
@@ -118,12 +118,12 @@ def _price_store(problem: Problem, shape: KernelShape, c: Constants) -> float:
     return time * (c.word_store if run_bytes == 4 else c.unaligned_store)
 
 
-def norm(power: float, *limits: Any) -> Any:
-    """Their maximum, with soft corners. Of numbers, or of arrays."""
+def norm(power: float, *limits: float) -> float:
+    """Their maximum, with soft corners."""
     total = 0.0
     for limit in limits:
-        total = total + limit**power
-    return total ** (1 / power)
+        total += limit**power
+    return math.pow(total, 1 / power)
 
 
 def _read_bytes(problem: Problem, shape: HopperShape) -> float:
