@@ -169,14 +169,22 @@ def test_more_workers_than_fit_while_a_kernel_holds_half_the_sms(gpu_executor, r
     assert job.is_right()
 
 
+COMPETING = [(512, 512, 32768), (256, 384, 65536), (1024, 2048, 4096)]
+
+
+@pytest.mark.parametrize("workers", [None, 200])
+@pytest.mark.parametrize("name", ["portable", "hopper"])
+def test_some_of_the_competing_shapes_are_sliced(name, workers):
+    """That is the planner's choice, so it is checked where there is no GPU too."""
+    options = {"executor": name, "workers": workers, "out_dtype": FP32}
+    plans = [streamk.plan(*pair(*shape, device="meta"), "h100", **options) for shape in COMPETING]
+    assert any(encode(plan.schedule, "fixup", sliced=True).rows.min() < -1 for plan in plans)
+
+
 @pytest.mark.parametrize("workers", [None, 200])
 def test_sliced_tiles_and_pairs_on_streams_that_compete_for_the_sms(gpu_executor, workers):
     """A unit then gives up waiting for the others, and the last to arrive finishes its slices."""
-    options = {"policy": "auto", "workers": workers}
-    shapes = [(512, 512, 32768), (256, 768, 65536), (1024, 2048, 4096)]
-    jobs = [Rounds(gpu_executor, shape, **options) for shape in shapes]
-    plans = [streamk.plan(job.a, job.b, executor=gpu_executor.name, **options) for job in jobs]
-    assert any(encode(plan.schedule, "fixup", sliced=True).rows.min() < -1 for plan in plans)
+    jobs = [Rounds(gpu_executor, shape, policy="auto", workers=workers) for shape in COMPETING]
     side_by_side([job.captured(10).replay for job in jobs], 20)
     assert all(job.is_right() for job in jobs)
 
