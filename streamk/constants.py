@@ -61,6 +61,7 @@ class Constants(NamedTuple):
     strands_l2: float = 2.84
     memory_slowdown: float = 1.17
     line_ends: float = 7.22  # the elements that a strand across K adds to each line's traffic
+    lone_line_ends: float = 37.0  # more, if the next tile's worker is out of step
     l2_in_step: float = 0.7  # the working set, in L2s, that loses half its reuse between waves
     l2_out_of_step: float = 1.5  # likewise, between workers at different places in K
     sm_corner: float = 4.68  # norms that join limits: the higher, the closer to their maximum

@@ -74,7 +74,8 @@ class Model:
         self._result_mb = rows * columns * problem.out.dtype.itemsize / 1e6
         self._step_power = step.tensor * size * c.power_slowdown / gpu.sms
         self._step_power += self._step_mb * c.power_per_mb
-        self._astray = 1 + c.line_ends * _line_ends(problem, shape)
+        self._line_ends = _line_ends(problem, shape)
+        self._device = c.memory_slowdown * (1 + c.line_ends * self._line_ends)
         readers = space.tiles_n * (cluster.across > 1), space.tiles_m * (cluster.down > 1)
         queue = min(max(readers), self.workers) * c.multicast_queue
         self._step = norm(c.sm_corner, step.time, queue)
@@ -103,6 +104,7 @@ class Model:
                 units, parts = 1.0, deal.shares // deal.groups
             else:
                 memory_mb = self._out_of_step_mb(deal, band)
+                memory_mb *= 1 + c.lone_line_ends * self._line_ends
                 units, parts = share / depth + 1, min(ceil_div(depth - 1, share) + 1, deal.shares)
             phases.append(self._phase(deal.streamed, waves * share, waves * units, memory_mb))
             traffic = deal.most_partials * self._size * self._partial_mb * c.partials_per_mb
@@ -129,7 +131,7 @@ class Model:
         memory_mb += tiles * self._result_mb * self._lost(self._tiles * self._result_mb, 1)
         power = all_steps * self._step_power
         l2 = all_steps * self._step_mb * c.l2_per_mb
-        device = memory_mb * 1e6 / self._gpu.bandwidth * c.memory_slowdown * self._astray
+        device = memory_mb * 1e6 / self._gpu.bandwidth * self._device
         return norm(c.chip_corner, sm, power, l2, device), max(sm, power), max(l2, device)
 
     def _footprint(self, tiles: float, band: int) -> tuple[float, float]:
