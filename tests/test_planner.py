@@ -31,6 +31,12 @@ def test_a_nearly_empty_last_wave_is_shared_out():
     assert plan(7 * 128, 19 * 256, 16384, tile=(128, 256, 64)).schedule.efficiency > 0.9
 
 
+def test_workers_on_an_unaligned_row_major_weight_stay_in_step():
+    chosen = streamk.plan(*pair(8, 53510, 3328, layouts="RR", device="meta"), "h100")
+    assert chosen.kernel_shape.in_strands
+    assert chosen.candidates[0].deal.is_aligned
+
+
 def test_small_m_swaps_the_operands():
     chosen = plan(3, 8192, 8192)
     assert chosen.kernel_shape.swapped
