@@ -32,7 +32,7 @@ def test_a_nearly_empty_last_wave_is_shared_out():
 
 
 def test_workers_on_an_unaligned_row_major_weight_stay_in_step():
-    chosen = streamk.plan(*pair(8, 53510, 3328, layouts="RR", device="meta"), "h100")
+    chosen = streamk.plan(*pair(8, 53510, 3328, layouts="Rr", device="meta"), "h100")
     assert chosen.kernel_shape.in_strands
     assert chosen.candidates[0].deal.is_aligned
 
